@@ -1,0 +1,75 @@
+"""The CPU back end: kernels built with TVM, linked into one shared library."""
+
+import subprocess
+import sys
+import tempfile
+from dataclasses import replace
+from importlib.metadata import version
+from pathlib import Path
+
+from tscompile.codegen import cache
+from tscompile.codegen.backend import Backend, Frame, Progress
+from tscompile.codegen.spec import Spec
+from tscompile.errors import BuildError
+from tscompile.ir import types
+from tscompile.targets import Cpu
+from tsrun import step
+from tsrun.devices.cpu import POOL_KERNEL
+from tsrun.schema import KernelEntry, Launch
+
+
+def _generator_digest() -> str:
+    """Covers the code that writes kernels, so that a cache hit needs no import of TVM."""
+    here = Path(__file__).parent
+    sources = [*sorted(here.glob("*.py")), *sorted(here.parent.glob("*.py")), Path(types.__file__), Path(step.__file__)]
+    return cache.digest(version("apache-tvm"), *(path.read_bytes() for path in sources))
+
+
+def _link(objects: dict[str, bytes]) -> bytes:
+    with tempfile.TemporaryDirectory() as folder:
+        for name, code in objects.items():
+            (Path(folder) / f"{name}.o").write_bytes(code)
+        linker = [sys.executable, "-m", "ziglang", "ld.lld", "-shared", "-z", "noexecstack", "-o", "kernels.so"]
+        result = subprocess.run([*linker, *(f"{name}.o" for name in objects)], cwd=folder, capture_output=True)
+        if result.returncode:
+            raise BuildError(f"linking failed: {result.stderr.decode(errors='replace')} Reinstall the ziglang package.")
+        return (Path(folder) / "kernels.so").read_bytes()
+
+
+class CpuBackend(Backend):
+    def __init__(self, target: Cpu) -> None:
+        self.target = target
+        self.symbols: dict[Spec, str] = {}
+
+    def launches(self, frame: Frame) -> list[Launch]:
+        launches: list[Launch] = []
+        for node in frame.graph.nodes:
+            spec = Spec.of(frame.graph, node)
+            if spec not in self.symbols:
+                self.symbols[spec] = f"{spec.kernel.title}_{cache.digest(spec.describe())[:12]}"
+            arguments = list(frame.arguments(node, spec).values())
+            launches.append({"kernel": self.symbols[spec], "grid": [], "arguments": arguments})
+        return launches
+
+    def compile(self, progress: Progress) -> tuple[dict[str, KernelEntry], dict[str, bytes]]:
+        specs: dict[str, Spec | None] = {POOL_KERNEL: None} | {symbol: spec for spec, symbol in self.symbols.items()}
+        context = (_generator_digest(), replace(self.target, summary="", checked=""))
+        objects = {}
+        for done, (symbol, spec) in enumerate(specs.items(), 1):
+            key = cache.digest(context, symbol, spec and spec.describe())
+            if (code := cache.fetch(key)) is None:
+                from tscompile.codegen.cpu.compiler import compile_object
+
+                code = cache.store(key, compile_object(symbol, spec, self.target))
+            objects[symbol] = code
+            progress(done, len(specs))
+        member = f"code/{self.target.name}.so"
+        kernels: dict[str, KernelEntry] = {
+            symbol: {
+                "name": spec.kernel.title if spec else symbol,
+                "schedule": str(spec.schedule) if spec else "",
+                "code": member,
+            }
+            for symbol, spec in specs.items()
+        }
+        return kernels, {member: _link(objects)}

@@ -1,0 +1,180 @@
+"""Paged attention on a CPU, one page at a time with a running softmax.
+
+A row is one query head of one token. The rows of a tile share a KV head, so each page is read once for all of them.
+"""
+
+import math
+
+from tscompile.codegen.cpu import tir, vectors
+from tscompile.codegen.cpu.rows import Context, page_offset
+from tscompile.codegen.cpu.tir import Expr, Memory, Variable, index, let, splat
+from tscompile.codegen.cpu.vectors import Place
+from tscompile.codegen.tiles import LOG2_E
+from tscompile.ir.ops import PagedAttention, expect
+from tscompile.ir.types import Cache, Tensor, ceil_div, round_up
+from tscompile.passes.memory import partial_width
+from tscompile.passes.schedule import register_rows
+from tsrun.step import SEQUENCE_FIELDS
+
+LOWEST = -1e30  # finite, so that a row with nothing visible yet gives zeros and not NaN
+
+
+class _Attention:
+    def __init__(self, context: Context) -> None:
+        self.context, self.spec, self.target = context, context.spec, context.target
+        spec, node = context.spec, context.spec.anchor
+        self.op = expect(node.op, PagedAttention)
+        self.q, self.keys, self.values, self.out = (context.memory[name] for name in node.inputs + node.outputs)
+        self.q_type, self.cache = spec.type(node.inputs[0], Tensor), spec.type(node.inputs[1], Cache)
+        cache, lanes = self.cache, self.target.lanes
+        self.group = self.q_type.width // (cache.heads * cache.head_dim)
+        self.tile_tokens = spec.schedule.m // self.group
+        self.block = ceil_div(spec.schedule.m, ceil_div(spec.schedule.m, register_rows(self.target)))
+        self.piece = math.gcd(cache.head_dim, cache.layout.height)
+        rows, operand = round_up(spec.schedule.m, self.block), "bf16" if cache.layout.run == 2 else "f32"
+        self.queries = Memory.on_stack(rows * cache.depth, operand)
+        self.sums = Memory.on_stack(rows * cache.depth, "f32")
+        self.peaks = Memory.on_stack(rows, "f32")
+        self.totals = Memory.on_stack(rows * lanes, "f32")  # a vector each, added up only at the end
+        self.scores = Memory.on_stack(self.block * cache.page, "f32")
+        self.shares = Memory.on_stack(self.block * cache.page, operand)
+        self.decays = Memory.on_stack(self.block, "f32")
+
+    def _place(self, first_row: Expr, head: Expr, row: Expr) -> Expr:
+        """Of a tile's row in q, and in the output."""
+        query_head = head * self.group + row % self.group
+        return (first_row + row // self.group) * self.q_type.stride + query_head * self.cache.head_dim
+
+    def _begin(self, first_row: Expr, head: Expr, rows: Expr) -> None:
+        depth, lanes = self.cache.depth, self.target.lanes
+        with tir.loop(rows) as row:
+            self.peaks.store(row, splat(LOWEST, 1))
+            self.totals.store(row * lanes, splat(0.0, lanes))
+            with tir.loop(depth // lanes) as part:
+                self.sums.store(row * depth + part * lanes, splat(0.0, lanes))
+            with tir.loop(self.cache.head_dim // self.piece) as part:
+                q = vectors.read(self.q, self._place(first_row, head, row) + part * self.piece, self.piece)
+                self.queries.store(row * depth + part * self.piece, vectors.narrow(q, self.queries.dtype, self.target))
+
+    def _softmax(self, first: Expr, live: Expr, lead: Expr) -> None:
+        """`lead` is the position of the tile's first token, counted from the start of the page."""
+        page, lanes = self.cache.page, self.target.lanes
+        with tir.loop(live) as local:
+            row = let(first + local)
+            age = splat((lead + row // self.group).astype("int32"), page) - tir.ramp(page)
+            visible = tir.reinterpret(f"uint32x{page}", age) < splat(self.op.window or 2**31 - 1, page, "uint32")
+            scaled = self.scores.load(local * page, page) * (self.op.scale * LOG2_E)
+            scores = let(tir.select(visible, scaled, splat(-math.inf, page)))
+            old = let(self.peaks.load(row))
+            peak = let(tir.maximum(old, vectors.greatest(scores)))
+            decay, shares = vectors.exp2(old - peak), vectors.exp2(scores - peak)
+            parts = [tir.shuffle([shares], range(start, start + lanes)) for start in range(0, page, lanes)]
+            self.totals.store(row * lanes, sum(parts, self.totals.load(row * lanes, lanes) * decay))
+            self.peaks.store(row, peak)
+            self.decays.store(local, decay)
+            self.shares.store(local * page, vectors.narrow(shares, self.shares.dtype, self.target))
+
+    def _attend(self, rows: Expr, lead: Expr, here: Expr, following: Expr) -> None:
+        """One page. A few rows are bound by memory, so they prefetch the values, and then the next keys."""
+        cache, layout, height = self.cache, self.cache.layout, self.cache.layout.height
+        with tir.loop((rows + self.block - 1) // self.block) as block:
+            first = let(block * self.block)
+            live = let(tir.minimum(rows - first, self.block))
+
+            def product(count: int, left: Place, right: Place, depth: int, ahead: Place) -> list[Expr]:
+                wanted = ahead if count < self.block or self.spec.schedule.splits else None
+                return vectors.panel_product(self.target, count, left, right, layout, depth, wanted)
+
+            def score(count: int) -> None:
+                with tir.loop(cache.page // height) as panel:
+                    offset = here + panel * (height * cache.depth)
+                    left = Place(self.queries, first * cache.depth, cache.depth)
+                    scores = product(count, left, Place(self.keys, offset), cache.head_dim, Place(self.values, offset))
+                    for row, value in enumerate(scores):
+                        self.scores.store(row * cache.page + panel * height, value)
+
+            def accumulate(count: int) -> None:
+                with tir.loop(cache.depth // height) as panel:
+                    offset = panel * (height * cache.page)
+                    left, right = Place(self.shares, 0, cache.page), Place(self.values, here + offset)
+                    sums = product(count, left, right, cache.page, Place(self.keys, following + offset))
+                    for row, value in enumerate(sums):
+                        place, decay = (first + row) * cache.depth + panel * height, splat(self.decays.load(row), height)
+                        self.sums.store(place, vectors.fma(self.sums.load(place, height), decay, value))
+
+            vectors.by_row_count(live, self.block, score)
+            self._softmax(first, live, lead)
+            vectors.by_row_count(live, self.block, accumulate)
+
+    def _tile(self, first_row: Expr, position: Expr, tokens: Expr, pages: Expr, head: Expr, split: Expr, splits: Expr) -> None:
+        cache, rows = self.cache, let(tokens * self.group)
+        self._begin(first_row, head, rows)
+        first = tir.maximum(position - self.op.window + 1, 0) // cache.page if self.op.window else index(0)
+        last = let((position + tokens - 1) // cache.page)
+        page = Variable(first + tir.remainder(split + head, splits))
+
+        def start_of(number: Expr) -> Expr:
+            stored = self.context.memory["pages"].integer(pages + tir.minimum(number, last))
+            return let(page_offset(self.spec, cache, stored) + head * cache.head_size)
+
+        with tir.repeat_while(page.value <= last):
+            self._attend(rows, position - page.value * cache.page, start_of(page.value), start_of(page.value + splits))
+            page.set(page.value + splits)
+        with tir.loop(rows) as row:
+            total = vectors.total(self.totals.load(row * self.target.lanes, self.target.lanes))
+            if self.spec.schedule.splits:
+                scratch, place = self.context.memory["scratch"], self._partial(head * self.group + row, split)
+                scratch.store(place, self.sums.load(row * cache.depth, cache.depth))
+                scratch.store(place + cache.depth, tir.shuffle([self.peaks.load(row), total], range(2)))
+            else:
+                self._store(self._place(first_row, head, row), row * cache.depth, total)
+
+    def _partial(self, query_head: Expr, split: Expr) -> Expr:
+        return (query_head * self.spec.schedule.splits + split) * partial_width(self.cache)
+
+    def _store(self, place: Expr, sums: Expr, total: Expr) -> None:
+        scale = let(1.0 / total)
+        with tir.loop(self.cache.head_dim // self.piece) as part:
+            result = self.sums.load(sums + part * self.piece, self.piece) * scale
+            self.out.store(place + part * self.piece, vectors.narrow(result, self.out.dtype, self.target))
+
+    def _combine(self, splits: Expr) -> None:
+        """Merges the splits of the step's one token."""
+        scratch, depth = self.context.memory["scratch"], self.cache.depth
+        start, stop = self.context.team.share(self.cache.heads * self.group)
+        with tir.loop(stop, start) as head:
+            peak, total, sums = Variable(splat(LOWEST, 1)), Variable(splat(0.0, 1)), Variable(splat(0.0, depth))
+            with tir.loop(splits) as split:
+                peak.set(tir.maximum(peak.value, scratch.load(self._partial(head, split) + depth)))
+            with tir.loop(splits) as split:
+                place = self._partial(head, split)
+                share = vectors.exp2(scratch.load(place + depth) - peak.value)
+                total.set(total.value + scratch.load(place + depth + 1) * share)
+                sums.set(sums.value + scratch.load(place, depth) * share)
+            self.sums.store(0, sums.value)
+            self._store(head * self.cache.head_dim, 0, total.value)
+
+    def emit(self) -> None:
+        memory, team, heads = self.context.memory, self.context.team, self.cache.heads
+        most = max(1, self.spec.schedule.splits)
+        splits = let(tir.select(tir.remainder(heads, team.threads) == 0, index(1), tir.minimum(team.threads, most)))
+        team.wait()
+        item = Variable(index(0))  # dealt out in turn, since later tiles of a prompt cost more
+        with tir.loop(memory["count"].integer(0)) as sequence:
+            fields = range(len(SEQUENCE_FIELDS))
+            first_row, count, end, pages = (memory["sequences"].integer(sequence * len(fields) + at) for at in fields)
+            tiles = let((count + self.tile_tokens - 1) // self.tile_tokens)
+            with tir.loop(heads) as head, tir.loop(tiles) as tile, tir.loop(splits) as split:
+                with tir.when(tir.remainder(item.value, team.threads) == team.thread):
+                    done = let(tile * self.tile_tokens)
+                    tokens = let(tir.minimum(count - done, self.tile_tokens))
+                    self._tile(first_row + done, let(end - count + done), tokens, pages, head, split, splits)
+                item.set(item.value + 1)
+        if self.spec.schedule.splits:
+            team.arrive()
+            team.wait()
+            self._combine(splits)
+
+
+def emit(context: Context) -> None:
+    _Attention(context).emit()

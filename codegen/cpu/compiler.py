@@ -1,0 +1,49 @@
+"""Compiles one kernel, or the thread pool, to an object file."""
+
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import tvm
+from tvm import tirx
+
+from tscompile.codegen.backend import parameter_names
+from tscompile.codegen.cpu import attention, linear, pool, rows, tir, vectors
+from tscompile.codegen.spec import Spec
+from tscompile.ir.ops import require
+from tscompile.targets import Cpu
+from tsrun.devices.cpu import MOST_ARGUMENTS
+
+EMITTERS = {
+    "rows": rows.emit,
+    "gemv": linear.emit,
+    "gemm": linear.emit,
+    "split_attention": attention.emit,
+    "flash_attention": attention.emit,
+}
+
+
+def _kernel(symbol: str, spec: Spec, target: Cpu) -> Any:
+    def body(values: dict[str, Any]) -> None:
+        EMITTERS[spec.schedule.algorithm](rows.Context(spec, target, values, pool.Team(values)))
+
+    pointers = {
+        name: "f32" if name == "scratch" else getattr(spec.types.get(name), "dtype", "i32")
+        for name in parameter_names(spec)
+    }
+    require(len(pointers) <= MOST_ARGUMENTS, f"{symbol} has more arguments than the pool passes")
+    return tir.function(symbol, pool.KERNEL_PARAMETERS | pointers, pool.PRELUDE + vectors.prelude(target), body)
+
+
+def compile_object(symbol: str, spec: Spec | None, target: Cpu) -> bytes:
+    settings = {"kind": "llvm", "mtriple": target.triple, "mcpu": target.llvm_cpu, "mattr": [*target.llvm_features]}
+    machine = tvm.target.Target(settings)
+    functions = [_kernel(symbol, spec, target)] if spec else pool.functions()
+    module = tvm.IRModule({str(f.attrs["global_symbol"]): f.with_attr("target", machine) for f in functions})
+    # Leaving out TVM's packed calling convention keeps the C ABI, so nothing of TVM is needed at run time.
+    lowering = [tirx.transform.FlattenBuffer(), tirx.transform.LowerIntrin()]
+    module = tvm.ir.transform.Sequential(lowering)(module)
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder) / "kernel.o"
+        tvm.get_global_func("target.build.llvm")(module, machine).write_to_file(str(path))
+        return path.read_bytes()

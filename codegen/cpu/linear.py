@@ -1,0 +1,72 @@
+"""Matmul on a CPU. Each thread reads its panels of the weight as one stream."""
+
+import math
+from functools import partial
+
+from tscompile.codegen.cpu import rows, tir, vectors
+from tscompile.codegen.cpu.rows import Context, VectorTiles
+from tscompile.codegen.cpu.tir import Expr, Memory, index, let
+from tscompile.codegen.cpu.vectors import CACHE_LINE, Place
+from tscompile.codegen.spec import Chain
+from tscompile.ir.graph import Node
+from tscompile.ir.types import ITEM_BYTES, Tensor, Weight, ceil_div
+
+
+def _normalised(context: Context, norm: Node) -> Memory:
+    """Each thread norms the one row for itself, which saves a barrier."""
+    kind = context.spec.type(norm.outputs[0], Tensor)
+    chain, lanes = Chain((norm,), kind.width), math.gcd(2 * context.target.lanes, kind.width)
+    staged = Memory.on_stack(kind.stride, kind.dtype)
+    statistics = rows.moments(context, chain, index(0), index(0), lanes)
+    with tir.loop(kind.width // lanes) as part:
+        (tile,) = VectorTiles(context, chain, index(0), part * lanes, lanes, statistics).apply(norm, {})
+        staged.store(part * lanes, vectors.narrow(tile, kind.dtype, context.target))
+    return staged
+
+
+def _epilogue(context: Context, tile: Memory, height: int, first_row: Expr, count: Expr, first_column: Expr) -> None:
+    """The last section may run past its width, into the padding of its rows."""
+    spec, chains = context.spec, context.spec.chains
+    lanes = math.gcd(*(rows.tile_width(spec, chain, math.gcd(height, chain.offset)) for chain in chains))
+    with tir.loop(height // lanes) as part:
+        column = let(first_column + part * lanes)
+
+        def finish(chain: Chain) -> None:
+            with tir.loop(count) as row:
+                tiles = VectorTiles(context, chain, first_row + row, column - chain.offset, lanes)
+                tiles.run(tile.load(row * height + part * lanes, lanes))
+
+        cases = [(column < chain.offset + chain.width, partial(finish, chain)) for chain in chains]
+        with tir.when(cases[-1][0]):
+            tir.first_case(cases)
+
+
+def emit(context: Context) -> None:
+    spec, team, schedule = context.spec, context.team, context.spec.schedule
+    x_name, weight_name = spec.anchor.inputs[:2]
+    x, weight, matrix = spec.type(x_name, Tensor), spec.type(weight_name, Weight), context.memory[weight_name]
+    height, item = weight.layout.height, ITEM_BYTES[weight.dtype]
+    panel_size, distance = weight.layout.offset(height, 0, x.width), schedule.prefetch * 1024 // item
+
+    count = index(1) if schedule.algorithm == "gemv" else context.memory["count"].integer(0)
+    blocks = let((count + schedule.m - 1) // schedule.m)
+    start, stop = team.share(blocks * ceil_div(weight.shape[0], height))
+    with tir.loop(distance * item // CACHE_LINE) as line:
+        matrix.prefetch(tir.divide(start, tir.maximum(blocks, 1)) * panel_size + line * (CACHE_LINE // item))
+    team.wait()
+
+    source = _normalised(context, spec.prologue) if spec.prologue else context.memory[x_name]
+    tile = Memory.on_stack(schedule.m * height, "f32")
+    with tir.loop(stop, start) as unit:
+        panel, first_row = let(tir.divide(unit, blocks)), let(tir.remainder(unit, blocks) * schedule.m)
+        live = let(tir.minimum(count - first_row, schedule.m))
+
+        def multiply(tile_rows: int) -> None:
+            left, right = Place(source, first_row * x.stride, x.stride), Place(matrix, panel * panel_size)
+            ahead = Place(matrix, right.offset + distance)
+            sums = vectors.panel_product(context.target, tile_rows, left, right, weight.layout, x.width, ahead)
+            for row, value in enumerate(sums):
+                tile.store(row * height, value)
+
+        vectors.by_row_count(live, schedule.m, multiply)
+        _epilogue(context, tile, height, first_row, live, panel * height)

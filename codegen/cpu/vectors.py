@@ -1,0 +1,166 @@
+"""Vector arithmetic on a CPU: conversions, elementary functions, and the register tile behind every matmul."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+from tscompile.codegen.cpu import tir
+from tscompile.codegen.cpu.tir import Expr, Memory, Variable, lanes_of, let, splat, vector
+from tscompile.codegen.tiles import LOG2_E
+from tscompile.ir.types import Panels
+from tscompile.targets import Cpu
+
+CACHE_LINE = 64
+NATIVE_NARROWING = (16, 32, 64)
+
+_BF16_DOT = """
+define <16 x float> @ts_bf16_dot(<16 x float> %sum, <16 x i32> %a, <16 x i32> %b) alwaysinline {
+  %x = bitcast <16 x i32> %a to <32 x bfloat>
+  %y = bitcast <16 x i32> %b to <32 x bfloat>
+  %r = call <16 x float> @llvm.x86.avx512bf16.dpbf16ps.512(<16 x float> %sum, <32 x bfloat> %x, <32 x bfloat> %y)
+  ret <16 x float> %r
+}"""
+_BF16_NARROW = """
+define <N x i16> @ts_bf16_N(<N x float> %x) alwaysinline {
+  %h = fptrunc <N x float> %x to <N x bfloat>
+  %r = bitcast <N x bfloat> %h to <N x i16>
+  ret <N x i16> %r
+}"""
+
+
+def prelude(target: Cpu) -> str:
+    narrowing = "".join(_BF16_NARROW.replace("N", str(lanes)) for lanes in NATIVE_NARROWING)
+    return _BF16_DOT + narrowing if target.bf16_dot else ""
+
+
+def widen(stored: Expr, dtype: str) -> Expr:
+    lanes = lanes_of(stored)
+    if dtype == "bf16":
+        bits = stored.astype(vector("uint32", lanes)) << splat(16, lanes, "uint32")
+        return tir.reinterpret(vector("float32", lanes), bits)
+    return stored.astype(vector("float32", lanes))
+
+
+def narrow(value: Expr, dtype: str, target: Cpu) -> Expr:
+    """Rounds to nearest, ties to even."""
+    lanes = lanes_of(value)
+    if dtype != "bf16":
+        return value.astype(vector(tir.STORAGE[dtype], lanes))
+    if target.bf16_dot and lanes in NATIVE_NARROWING:
+        return tir.extern(vector("uint16", lanes), f"ts_bf16_{lanes}", value)
+    bits = let(tir.reinterpret(vector("uint32", lanes), value))
+    one, half, shift = (splat(number, lanes, "uint32") for number in (1, 0x7FFF, 16))
+    return ((bits + half + ((bits >> shift) & one)) >> shift).astype(vector("uint16", lanes))
+
+
+def read(memory: Memory, offset: Expr, lanes: int) -> Expr:
+    return let(widen(memory.load(offset, lanes), memory.dtype))
+
+
+def fma(a: Expr, b: Expr, c: Expr) -> Expr:
+    return tir.intrinsic("fmuladd", a, b, c)
+
+
+def total(value: Expr) -> Expr:
+    return _reduce(value, lambda a, b: a + b)
+
+
+def greatest(value: Expr) -> Expr:
+    return _reduce(value, tir.maximum)
+
+
+def _reduce(value: Expr, combine: Callable[[Expr, Expr], Expr]) -> Expr:
+    while (lanes := lanes_of(value)) > 1:
+        value = let(value)
+        value = combine(tir.shuffle([value], range(lanes // 2)), tir.shuffle([value], range(lanes // 2, lanes)))
+    return let(value)
+
+
+def _polynomial(x: Expr, coefficients: list[float]) -> Expr:
+    result = splat(coefficients[-1], lanes_of(x))
+    for coefficient in reversed(coefficients[:-1]):
+        result = fma(result, x, splat(coefficient, lanes_of(x)))
+    return result
+
+
+def exp2(x: Expr) -> Expr:
+    """Within 3e-6, and exactly zero from -127 down. LLVM's own would call the C library for each lane."""
+    lanes, x = lanes_of(x), let(x)
+    low, high = splat(-127.0, lanes), splat(127.0, lanes)
+    x = let(tir.select(x < low, low, x))
+    x = let(tir.select(x > high, high, x))
+    shift = splat(1.5 * 2**23 + 127, lanes)  # adding it leaves the biased exponent in the low bits
+    rounded = let(x + shift)
+    exponent = tir.reinterpret(vector("int32", lanes), rounded) << splat(23, lanes, "int32")
+    series = [math.log(2) ** power / math.factorial(power) for power in range(6)]
+    return let(_polynomial(let(x - (rounded - shift)), series) * tir.reinterpret(vector("float32", lanes), exponent))
+
+
+def erf(x: Expr) -> Expr:
+    """Abramowitz and Stegun, formula 7.1.26."""
+    x = let(x)
+    t = let(1.0 / (tir.intrinsic("fabs", x) * 0.3275911 + 1.0))
+    series = [0.0, 0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429]
+    return tir.intrinsic("copysign", 1.0 - _polynomial(t, series) * exp2(x * x * -LOG2_E), x)
+
+
+@dataclass(frozen=True)
+class Place:
+    memory: Memory
+    offset: Expr
+    stride: int = 0  # between rows
+
+
+def by_row_count(rows: Expr, most: int, body: Callable[[int], None]) -> None:
+    """Specialises `body` for a few row counts, and runs the smallest that covers `rows`."""
+    counts = [count for count in (1, 2, 4, 8) if count < most] + [most]
+    tir.first_case([(rows <= count, partial(body, count)) for count in counts])
+
+
+def panel_product(
+    target: Cpu, rows: int, left: Place, panel: Place, layout: Panels, depth: int, ahead: Place | None
+) -> list[Expr]:
+    """Rows of `left` times one panel: a vector of `layout.height` sums a row. Prefetches from `ahead` at equal pace."""
+    lanes, run, height = target.lanes, layout.run, layout.height
+    halves, turn_size = height // lanes, height * run
+    native = run == 2 and left.memory.dtype == "bf16"
+    ways = max(1, 4 // rows)  # independent sums, enough to hide the latency of an FMA
+    sums = [[[Variable(splat(0.0, lanes)) for _ in range(halves)] for _ in range(rows)] for _ in range(ways)]
+    line = CACHE_LINE // (4 if panel.memory.dtype == "f32" else 2)
+
+    def turn(number: Expr, way: int, count: int) -> None:
+        if ahead:
+            for offset in range(-way * turn_size % line, turn_size, line):
+                ahead.memory.prefetch(ahead.offset + number * turn_size + offset)
+        start = panel.offset + number * turn_size
+        stored = [let(panel.memory.load(start + half * lanes * run, lanes * run)) for half in range(halves)]
+        for part in range(1 if native else count):
+            if native:
+                weights = [tir.reinterpret(vector("int32", lanes), pairs) for pairs in stored]
+            else:
+                weights = [let(widen(tir.shuffle([w], range(part, lanes * run, run)), panel.memory.dtype)) for w in stored]
+            for row in range(rows):
+                offset = left.offset + row * left.stride + number * run + part
+                if native:
+                    word = tir.reinterpret("int32", left.memory.load(offset, 2))
+                    x = let(splat(word if count == 2 else word & 0xFFFF, lanes))
+                else:
+                    x = let(splat(read(left.memory, offset, 1), lanes))
+                for cell, weight in zip(sums[way][row], weights, strict=True):
+                    if native:
+                        cell.set(tir.extern(vector("float32", lanes), "ts_bf16_dot", cell.value, weight, x))
+                    else:
+                        cell.set(fma(weight, x, cell.value))
+
+    rounds = depth // (run * ways)
+    with tir.loop(rounds) as number:
+        for way in range(ways):
+            turn(number * ways + way, way, run)
+    for way, column in enumerate(range(rounds * ways * run, depth, run)):
+        turn(column // run, way, min(run, depth - column))
+    merged = [
+        [sum((way[row][half].value for way in sums[1:]), sums[0][row][half].value) for half in range(halves)]
+        for row in range(rows)
+    ]
+    return [tir.shuffle(parts, range(height)) for parts in merged]

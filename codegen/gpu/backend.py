@@ -1,0 +1,92 @@
+"""Lowers a GPU target's buckets to launches, and compiles their kernels side by side."""
+
+import json
+from collections.abc import Iterable
+from importlib.metadata import version
+from pathlib import Path
+
+import joblib
+
+from tscompile.codegen import cache
+from tscompile.codegen.backend import Backend, Frame, Progress
+from tscompile.codegen.gpu import compiler, programs
+from tscompile.codegen.gpu.programs import Program
+from tscompile.codegen.spec import Spec
+from tscompile.ir.graph import Kernel
+from tscompile.ir.ops import Linear, expect
+from tscompile.ir.types import Tensor, Weight
+from tscompile.passes.memory import SAMPLER_SCRATCH
+from tscompile.passes.schedule import row_limit
+from tscompile.targets import Gpu
+from tsrun.schema import Argument, KernelEntry, Launch
+
+
+def _later_weight(frame: Frame, index: int, skip: int) -> str | None:
+    """The weight of the next matmul after kernel `index`, but for the first `skip`."""
+    anchors = (expect(node.op, Kernel).anchor for node in frame.graph.nodes[index + 1 : index + 4])
+    weights = [anchor.inputs[1] for anchor in anchors if anchor and isinstance(anchor.op, Linear)]
+    return weights[skip] if len(weights) > skip else None
+
+
+def compile_programs(wanted: Iterable[Program], target: Gpu, progress: Progress) -> dict[str, bytes]:
+    """What `compiler.compile_kernel` gives for each program, by symbol."""
+    context = (version("triton"), Path(compiler.__file__).read_bytes())
+    jobs = {p.symbol: (p.name, p.source, p.signature, p.warps, p.stages, target.requires["capability"]) for p in wanted}
+    keys = {symbol: cache.digest(context, job) for symbol, job in jobs.items()}
+    results = {symbol: entry for symbol, key in keys.items() if (entry := cache.fetch(key))}
+    if missing := [symbol for symbol in jobs if symbol not in results]:
+        # Always in other processes: this one may have Triton set up as an interpreter.
+        workers = joblib.Parallel(max(2, min(len(missing), joblib.cpu_count())), return_as="generator", batch_size=1)
+        compiled = workers(joblib.delayed(compiler.compile_kernel)(*jobs[symbol]) for symbol in missing)
+        for symbol, entry in zip(missing, compiled, strict=True):
+            results[symbol] = cache.store(keys[symbol], entry)
+            progress(len(results), len(jobs))
+    return results
+
+
+class GpuBackend(Backend):
+    def __init__(self, target: Gpu, sampled_vocabulary: int) -> None:
+        self.target, self.sampled_vocabulary = target, sampled_vocabulary
+        self.programs: dict[str, Program] = {}
+        self._rendered: dict[tuple[Spec, int, int], list[Program]] = {}
+
+    def _launch(self, program: Program, places: dict[str, Argument]) -> Launch:
+        self.programs[program.symbol] = program
+        places |= {region: [region, 0] for region in ("feed", "seen", "results")}
+        arguments = [places[name] + program.tensor_maps.get(name, []) for name in program.signature]
+        return {"kernel": program.symbol, "grid": program.grid, "arguments": arguments}
+
+    def launches(self, frame: Frame) -> list[Launch]:
+        graph, launches = frame.graph, []
+        for index, node in enumerate(graph.nodes):
+            spec = Spec.of(graph, node)
+            places = frame.arguments(node, spec) | {"positions": frame.field("positions")}
+            # The matmul right after attention already fetches its own weights, so attention asks for the one after.
+            later = _later_weight(frame, index, skip=bool(spec.schedule.splits)) if spec.schedule.prefetch else None
+            if later:
+                places["later"] = frame.place(later)
+            key = (spec, row_limit(spec.rows, frame.tokens), graph.type(later, Weight).bytes if later else 0)
+            if key not in self._rendered:
+                self._rendered[key] = programs.render(spec, key[1], self.target, key[2])
+            for program in self._rendered[key]:
+                launches.append(self._launch(program, places))
+                places["count"] = frame.count(spec.rows)  # attention counts sequences, and its second launch rows
+        places = {"count": frame.count("outputs"), "ticket": frame.count("ticket"), "sampling": frame.field("sampling")}
+        places |= {"logits": frame.place(graph.result), "scratch": frame.place(SAMPLER_SCRATCH)}
+        logits, rows = graph.type(graph.result, Tensor), row_limit("outputs", frame.tokens)
+        return launches + [self._launch(p, places) for p in programs.sampler(logits, self.sampled_vocabulary, rows)]
+
+    def compile(self, progress: Progress) -> tuple[dict[str, KernelEntry], dict[str, bytes]]:
+        compiled = compile_programs(self.programs.values(), self.target, progress)
+        kernels: dict[str, KernelEntry] = {}
+        members = {}
+        for symbol, program in self.programs.items():
+            header, _, cubin = compiled[symbol].partition(b"\n")
+            stem = f"code/sm_{self.target.requires['capability']}/{symbol}"
+            kernels[symbol] = json.loads(header)
+            kernels[symbol].update(
+                {"name": program.name, "schedule": program.schedule, "code": f"{stem}.cubin", "source": f"{stem}.py"}
+            )
+            kernels[symbol]["signature"] = list(program.signature.values())
+            members |= {f"{stem}.cubin": cubin, f"{stem}.py": program.source.encode()}
+        return kernels, members

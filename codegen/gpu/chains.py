@@ -1,0 +1,135 @@
+"""Chains of operations as Triton source."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from tscompile.codegen.spec import Chain, Spec
+from tscompile.codegen.tiles import Function, Tiles
+from tscompile.ir.ops import Norm, expect
+from tscompile.ir.types import ITEM_BYTES, Cache, Tensor, Weight
+
+TRITON_DTYPES = {"bf16": "tl.bfloat16", "f16": "tl.float16", "f32": "tl.float32"}
+
+
+@dataclass(frozen=True)
+class Code:
+    """An expression. Arithmetic on it writes a longer one."""
+
+    text: str
+
+    def __str__(self) -> str:
+        return self.text
+
+    def __add__(self, other: object) -> "Code":
+        return Code(f"({self} + {other})")
+
+    def __sub__(self, other: object) -> "Code":
+        return Code(f"({self} - {other})")
+
+    def __mul__(self, other: object) -> "Code":
+        return Code(f"({self} * {other})")
+
+    def __truediv__(self, other: object) -> "Code":
+        return Code(f"({self} / {other})")
+
+    def __floordiv__(self, other: object) -> "Code":
+        return Code(f"({self} // {other})")
+
+    def __mod__(self, other: object) -> "Code":
+        return Code(f"({self} % {other})")
+
+
+class SourceTiles(Tiles):
+    """A tile of `columns` columns from `start`, over the rows in `row`, of which those in `live` exist.
+
+    The lines come in three lists, so that a template can put the wait for the previous kernel, and the anchor's own
+    work, between them: `early` needs no activation, `loads` reads activations, and `work` is the rest.
+    """
+
+    def __init__(self, spec: Spec, chain: Chain, columns: int, step: int, numbers: Iterator[int]) -> None:
+        super().__init__(spec, chain)
+        self.columns, self.step, self._numbers = columns, step, numbers
+        self.early: list[str] = []
+        self.loads: list[str] = []
+        self.work: list[str] = []
+        self._live = [] if spec.schedule.algorithm == "gemv" else ["live"]
+
+    @property
+    def lines(self) -> list[str]:
+        return self.early + self.loads + self.work
+
+    def _name(self, lines: list[str], value: object) -> Code:
+        name = f"t{next(self._numbers)}"
+        lines.append(f"{name} = {value}")
+        return Code(name)
+
+    def _column(self, shrink: int) -> Code:
+        return Code(f"(start // {shrink} + tl.arange(0, {self.columns // shrink})[None, :])")
+
+    def _inside(self, shrink: int) -> list[str]:
+        if self.step < self.columns:
+            return [f"(tl.arange(0, {self.columns // shrink})[None, :] < {self.step // shrink})"]
+        return [f"({self._column(shrink)} < {self.chain.width // shrink})"] if self.chain.width % self.step else []
+
+    def _load(self, lines: list[str], pointer: object, masks: list[str]) -> Code:
+        mask = f", mask={' & '.join(masks)}, other=0" if masks else ""
+        return self._name(lines, f"tl.load({pointer}{mask})")
+
+    def _store(self, pointer: object, tile: Code, dtype: str, shrink: int) -> None:
+        mask = " & ".join(self._live + self._inside(shrink)) or None
+        self.work.append(f"tl.store({pointer}, narrow({tile}, {TRITON_DTYPES[dtype]}), mask={mask})")
+
+    def _index(self, name: str) -> Code:
+        value = self._load(self.early, f"{name} + row", self._live)
+        if name == "tokens":  # a negative one names the seat whose last sampled token it stands for
+            return self._name(self.early, f"tl.load(feed + ~{value}, mask={value} < 0, other={value})")
+        return value
+
+    def read(self, name: str, shrink: int = 1, period: int | None = None, offset: int = 0) -> Code:
+        kind, column = self.spec.types[name], self._column(shrink)
+        column = column % period if period else column + offset
+        if isinstance(kind, Tensor):
+            value = self._load(self.loads, f"{name} + row * {kind.stride} + {column}", self._live + self._inside(shrink))
+        else:
+            value = self._load(self.early, f"{name} + {column}", self._inside(shrink))
+        return Code(f"{value}.to(tl.float32)")
+
+    def write(self, name: str, tile: Code, shrink: int) -> None:
+        kind = self.spec.type(name, Tensor)
+        self._store(f"{name} + row * {kind.stride} + {self._column(shrink)}", tile, kind.dtype, shrink)
+
+    def gather(self, table: str, index: str) -> Code:
+        kind, row = self.spec.types[table], Code(f"{self._index(index)}.to(tl.int64)")
+        if isinstance(kind, Tensor):
+            offset = row * kind.stride + self._column(1)
+        else:
+            offset = expect(kind, Weight).layout.offset(row, self._column(1), self.chain.width)
+        return Code(f"{self._load(self.loads, f'{table} + {offset}', self._live + self._inside(1))}.to(tl.float32)")
+
+    def position(self, index: str) -> Code:
+        return Code(f"{self._index(index)}.to(tl.float32)")
+
+    def write_cache(self, cache: str, slots: str, tile: Code, shrink: int) -> None:
+        kind, slot, column = self.spec.type(cache, Cache), self._index(slots), self._column(shrink)
+        page = f"{slot // kind.page}.to(tl.int64) * {self.spec.page_bytes // ITEM_BYTES[kind.dtype]}"
+        within = kind.offset(column // kind.head_dim, slot % kind.page, column % kind.head_dim)
+        self._store(f"{cache} + {page} + {within}", tile, kind.dtype, shrink)
+
+    def standardise(self, x: Code, norm: Norm) -> Code:
+        if norm.centred:
+            centred = f"{x} - tl.sum({x}, 1)[:, None] / {norm.span}"
+            x = self.bind(Code(f"tl.where({' & '.join(self._inside(1)) or True}, {centred}, 0.0)"))
+        return x * f"tl.rsqrt(tl.sum({x * x}, 1)[:, None] / {norm.span} + {norm.epsilon!r})"
+
+    def unzip(self, tile: Code) -> tuple[Code, Code]:
+        pair = self._name(self.work, f"unzip({tile})")
+        return Code(f"{pair}[0]"), Code(f"{pair}[1]")
+
+    def zip(self, even: Code, odd: Code) -> Code:
+        return Code(f"tl.interleave({even}, {odd})")
+
+    def call(self, function: Function, tile: Code) -> Code:
+        return Code(f"tl.where({tile} < 0, 0.0, {tile})" if function == "relu" else f"tl.{function}({tile})")
+
+    def bind(self, tile: Code) -> Code:
+        return self._name(self.work, tile)

@@ -1,0 +1,115 @@
+"""Prologues, epilogues and row kernels: each operation's arithmetic, written once for both back ends."""
+
+import math
+from abc import ABC, abstractmethod
+from typing import Any, Literal
+
+from tscompile.codegen.spec import Chain, Spec
+from tscompile.ir import ops
+from tscompile.ir.graph import Node
+from tscompile.ir.types import Cache, Tensor
+
+Tile = Any  # f32 values with Python's arithmetic operators: TVM vectors, or Triton source
+Function = Literal["exp2", "erf", "cos", "sin", "relu"]
+LOG2_E = math.log2(math.e)
+
+
+class Tiles(ABC):
+    """One tile of a chain. After an unzip a value has half the columns, which `shrink` = 2 says."""
+
+    def __init__(self, spec: Spec, chain: Chain) -> None:
+        self.spec, self.chain = spec, chain
+
+    @abstractmethod
+    def read(self, name: str, shrink: int = 1, period: int | None = None, offset: int = 0) -> Tile:
+        """Of an activation or a vector: the tile's columns, modulo `period`, plus `offset`."""
+
+    @abstractmethod
+    def write(self, name: str, tile: Tile, shrink: int) -> None: ...
+
+    @abstractmethod
+    def gather(self, table: str, index: str) -> Tile: ...
+
+    @abstractmethod
+    def position(self, index: str) -> Tile: ...
+
+    @abstractmethod
+    def write_cache(self, cache: str, slots: str, tile: Tile, shrink: int) -> None: ...
+
+    @abstractmethod
+    def standardise(self, x: Tile, norm: ops.Norm) -> Tile: ...
+
+    @abstractmethod
+    def unzip(self, tile: Tile) -> tuple[Tile, Tile]: ...
+
+    @abstractmethod
+    def zip(self, even: Tile, odd: Tile) -> Tile: ...
+
+    @abstractmethod
+    def call(self, function: Function, tile: Tile) -> Tile: ...
+
+    @abstractmethod
+    def bind(self, tile: Tile) -> Tile:
+        """Names a value that is used more than once."""
+
+    def run(self, product: Tile = None) -> None:
+        """Computes the chain, from the anchor's `product` if it has one, and stores what leaves the kernel."""
+        values = {}
+        if self.chain.root:
+            for bias in self.spec.anchor.inputs[2:]:
+                product = product + self.read(bias, offset=self.chain.offset)
+            values[self.chain.root] = self.bind(product)
+        for node in self.chain.nodes:
+            values.update(zip(node.outputs, map(self.bind, self.apply(node, values)), strict=False))
+        for name, tile in values.items():
+            if name in self.spec.parameters:
+                self.write(name, tile, self._shrink(name))
+
+    def _shrink(self, name: str) -> int:
+        return self.chain.width // self.spec.type(name, Tensor).width
+
+    def apply(self, node: Node, values: dict[str, Tile]) -> tuple[Tile, ...]:
+        def operand(index: int) -> Tile:
+            name = node.inputs[index]
+            return values[name] if name in values else self.read(name, self._shrink(name))
+
+        match op := node.op:
+            case ops.Gather():
+                return (self.gather(*node.inputs),)
+            case ops.Norm(span):
+                result = self.standardise(operand(0), op) * self.read(node.inputs[1], period=span)
+                return (sum((self.read(bias, period=span) for bias in node.inputs[2:]), result),)
+            case ops.Add():
+                return (operand(0) + operand(1),)
+            case ops.Multiply():
+                return (operand(0) * operand(1),)
+            case ops.Activation(kind):
+                return (self._activate(kind, operand(0)),)
+            case ops.Unzip():
+                return self.unzip(operand(0))
+            case ops.RopeTable():
+                positions, frequencies, gains = node.inputs
+                angle, _ = self.unzip(self.read(frequencies) * self.position(positions))
+                return (self.zip(self.call("cos", angle), self.call("sin", angle)) * self.read(gains),)
+            case ops.Rotate():
+                table = node.inputs[1]
+                cos, sin = self.unzip(self.read(table, period=self.spec.type(table, Tensor).width))
+                real, imaginary = self.unzip(operand(0))
+                return (self.zip(real * cos - imaginary * sin, real * sin + imaginary * cos),)
+            case ops.CacheWrite(Cache()):
+                self.write_cache(node.outputs[0], node.inputs[1], operand(0), self._shrink(node.inputs[0]))
+                return ()
+        raise ops.InvalidGraph(f"{op.name} cannot be computed on a tile")
+
+    def _activate(self, kind: ops.ActivationKind, x: Tile) -> Tile:
+        """Tanh is written as a sigmoid, which saturates where a ratio of exponentials would give NaN."""
+        match kind:
+            case "relu":
+                return self.call("relu", x)
+            case "gelu":
+                return x * (self.call("erf", x * math.sqrt(0.5)) * 0.5 + 0.5)
+            case "silu":
+                exponent = x * -LOG2_E
+            case "gelu_tanh":
+                exponent = x * (x * x * 0.044715 + 1.0) * (-2 * math.sqrt(2 / math.pi) * LOG2_E)
+        return x / (self.call("exp2", exponent) + 1.0)

@@ -1,0 +1,51 @@
+"""Graph passes, and the order in which they run."""
+
+from collections.abc import Callable
+from functools import partial
+
+from tscompile.ir.graph import Graph
+from tscompile.ir.verifier import verify
+from tscompile.passes.dtypes import assign_dtypes
+from tscompile.passes.fusion import fuse
+from tscompile.passes.kv_layout import page_kv
+from tscompile.passes.memory import plan_memory
+from tscompile.passes.merge import merge_linears
+from tscompile.passes.outputs import narrow_to_outputs
+from tscompile.passes.rope import pair_rope, tabulate_rope
+from tscompile.passes.schedule import choose_schedules
+from tscompile.passes.weight_layout import lay_out_weights
+from tscompile.targets import Target
+
+Pass = Callable[[Graph], Graph]
+Observer = Callable[[str, Graph], None]
+
+
+def target_passes(target: Target) -> list[Pass]:
+    """These fix the weights and the KV cache, which all buckets share."""
+    return [
+        pair_rope,
+        tabulate_rope,
+        merge_linears,
+        partial(page_kv, target=target),
+        partial(lay_out_weights, target=target),
+    ]
+
+
+def bucket_passes(target: Target, tokens: int, fusion_depth: int | None) -> list[Pass]:
+    """These specialise the step for at most `tokens` tokens."""
+    return [
+        partial(narrow_to_outputs, tokens=tokens),
+        partial(fuse, tokens=tokens, depth=fusion_depth),
+        partial(assign_dtypes, target=target),
+        partial(choose_schedules, target=target, tokens=tokens),
+        partial(plan_memory, tokens=tokens),
+    ]
+
+
+def run(graph: Graph, passes: list[Pass], observe: Observer | None = None) -> Graph:
+    for rewrite in passes:
+        graph = rewrite(graph)
+        verify(graph)
+        if observe:
+            observe(getattr(rewrite, "func", rewrite).__name__, graph)
+    return graph

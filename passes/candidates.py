@@ -1,0 +1,66 @@
+"""The schedules that are worth measuring for a problem on a GPU."""
+
+from dataclasses import replace
+
+from tscompile.ir.schedule import Schedule
+from tscompile.ir.types import ITEM_BYTES, ceil_div
+from tscompile.passes.schedule import Attend, Matmul, Problem, schedule_for
+from tscompile.targets import MAX_SEQUENCES, Gpu
+
+PREFETCHES = (0, 4096, 8192, 16384, 24576)
+
+# m, n, bytes of k, warps, stages, resident
+LARGE_TILES = (
+    *((128, 256, 128, 8, 4, 0), (128, 256, 128, 8, 3, 1), (128, 256, 128, 8, 4, 1), (256, 128, 128, 8, 4, 0)),
+    *((128, 128, 128, 8, 3, 0), (128, 128, 128, 4, 3, 0), (128, 128, 128, 8, 5, 1), (128, 128, 128, 4, 4, 1)),
+    *((64, 256, 128, 4, 2, 0), (64, 128, 128, 4, 4, 0), (64, 64, 256, 4, 3, 0), (64, 32, 256, 4, 4, 0)),
+)
+
+
+def _gemv(problem: Matmul, held: Schedule) -> list[Schedule]:
+    options = []
+    for warps in (1, 2, 4, 8, 16):
+        chunk = warps * 32 * 16 // ITEM_BYTES[problem.dtype]
+        for n in (2, 4, 8, 16):
+            if chunk < 2 * problem.depth and 16 <= 4 * n * ceil_div(problem.depth, chunk) <= 144:  # registers of weights
+                options.append(replace(held, n=n, warps=warps))
+    return options + [replace(held, prefetch=size) for size in PREFETCHES]
+
+
+def _gemm(problem: Matmul, target: Gpu) -> list[Schedule]:
+    item = ITEM_BYTES[problem.activation]
+    if problem.rows <= MAX_SEQUENCES:
+        shapes = ((16, 512, 6), (16, 1024, 4), (32, 512, 4), (32, 512, 6), (64, 256, 5), (128, 128, 5))
+        return [Schedule("gemm", max(16, problem.rows), n, k // item, 4, stages) for n, k, stages in shapes]
+    return [
+        Schedule("gemm", m, n, k // item, warps, stages, resident=resident)
+        for m, n, k, warps, stages, resident in LARGE_TILES
+        if problem.tiles(m, n) >= target.multiprocessors // 3 and (m * n >= 8192 or problem.rows <= 1024)
+    ]
+
+
+def _attention(problem: Attend, held: Schedule) -> list[Schedule]:
+    if held.splits:
+        shapes = ((32, 64, 2), (32, 64, 4), (64, 32, 2), (64, 32, 4), (64, 32, 8), (128, 16, 4), (128, 16, 8))
+        options = [replace(held, n=n, splits=splits, warps=warps) for n, splits, warps in shapes]
+        return options + [replace(held, prefetch=size) for size in PREFETCHES] if problem.rows == 1 else []
+    tiles = ((64, 64, 4, 3), (64, 128, 4, 2), (128, 64, 4, 3), (128, 64, 8, 3), (128, 64, 8, 4), (128, 128, 8, 2))
+    return [
+        replace(held, m=m, n=n, warps=warps, stages=stages)
+        for m, n, warps, stages in (*tiles, (128, 128, 8, 3), (64, 128, 4, 3), (64, 64, 4, 2))
+        if m >= problem.group
+    ]
+
+
+def candidates(problem: Problem, target: Gpu) -> list[Schedule]:
+    held = schedule_for(problem, target)
+    match problem:
+        case Matmul(rows=1):
+            options = _gemv(problem, held)
+        case Matmul():
+            options = _gemm(problem, target)
+        case Attend():
+            options = _attention(problem, held)
+        case _:
+            options = []
+    return [option for option in dict.fromkeys(options) if option != held]

@@ -1,0 +1,37 @@
+"""Chooses how activations are stored. Arithmetic other than a matmul's products is always f32."""
+
+from dataclasses import replace
+
+from tscompile.ir.graph import Graph, Node
+from tscompile.ir.ops import Gather, Linear, PagedAttention, RopeTable
+from tscompile.ir.types import Cache, Tensor, Weight
+from tscompile.targets import Cpu, Target
+
+
+def _rounds_to_bf16(graph: Graph, reader: Node) -> bool:
+    """Whether the reader feeds the value to a bf16 dot product, so that storing more bits would gain nothing."""
+    if isinstance(reader.op, Gather):
+        return all(_rounds_to_bf16(graph, node) for node in graph.readers[reader.outputs[0]])
+    if isinstance(reader.op, Linear):
+        return graph.type(reader.inputs[1], Weight).dtype == "bf16"
+    return isinstance(reader.op, PagedAttention) and graph.type(reader.inputs[1], Cache).dtype == "bf16"
+
+
+def assign_dtypes(graph: Graph, target: Target) -> Graph:
+    """On a GPU, a bf16 model keeps bf16 activations. On a CPU, only the operands of a bf16 dot product are narrowed.
+
+    Activations are never f16, which real models overflow. Logits and RoPE tables stay f32.
+    """
+    matrices = {graph.type(node.inputs[1], Weight).dtype for node in graph.leaves() if isinstance(node.op, Linear)}
+    stored = {name for node in graph.nodes for name in node.outputs}
+    types = dict(graph.types)
+    for name, kind in graph.types.items():
+        if not isinstance(kind, Tensor) or name == graph.result:
+            continue
+        if isinstance(target, Cpu):
+            narrow = target.bf16_dot and all(_rounds_to_bf16(graph, node) for node in graph.readers[name])
+        else:
+            narrow = matrices == {"bf16"} and name in stored and not isinstance(graph.producers[name].op, RopeTable)
+        if narrow:
+            types[name] = replace(kind, dtype="bf16")
+    return replace(graph, types=types, notes=())

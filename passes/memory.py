@@ -1,0 +1,67 @@
+"""The static memory plan: every activation has a fixed offset, and those that are never alive together overlap."""
+
+from dataclasses import replace
+
+from tscompile.ir.graph import Graph, Kernel, MemoryPlan, Node
+from tscompile.ir.types import ITEM_BYTES, Cache, Tensor, round_up
+from tscompile.passes.schedule import row_limit
+
+ALIGNMENT = 256
+SAMPLER_SCRATCH = "sampler.scratch"
+SAMPLER_CHUNK = 128  # logits that the GPU's sampler summarises together
+SAMPLER_ARRAYS = 4  # each with one word a chunk
+
+
+def scratch_name(node: Node) -> str:
+    return f"{node.outputs[0]}.scratch"
+
+
+def sampler_chunks(vocabulary: int) -> int:
+    return 1 << (max(vocabulary, 16 * SAMPLER_CHUNK) // SAMPLER_CHUNK).bit_length()
+
+
+def _scratch_bytes(graph: Graph, kernel: Kernel, tokens: int) -> int:
+    """Split attention keeps, for each head and split, a partial result followed by a few words of statistics."""
+    if not (kernel.anchor and kernel.schedule and kernel.schedule.splits):
+        return 0
+    cache = graph.type(kernel.anchor.inputs[1], Cache)
+    heads = graph.type(kernel.anchor.inputs[0], Tensor).width // cache.head_dim
+    return 4 * tokens * heads * kernel.schedule.splits * partial_width(cache)
+
+
+def partial_width(cache: Cache) -> int:
+    return cache.depth + 16
+
+
+def plan_memory(graph: Graph, tokens: int) -> Graph:
+    end = len(graph.nodes)
+    last_read = {name: index for index, node in enumerate(graph.nodes) for name in node.inputs} | {graph.result: end}
+    page, page_bytes = {}, 0
+    buffers = []  # name, bytes, first kernel, last kernel
+    for index, node in enumerate(graph.nodes):
+        for name in node.outputs:
+            if isinstance(kind := graph.types[name], Tensor):
+                size = row_limit(kind.rows, tokens) * kind.stride * ITEM_BYTES[kind.dtype]
+                buffers.append((name, size, index, last_read[name]))
+        if isinstance(node.op, Kernel) and (size := _scratch_bytes(graph, node.op, tokens)):
+            buffers.append((scratch_name(node), size, index, index))
+    for name, kind in graph.types.items():  # in the same order for every bucket
+        if isinstance(kind, Cache):
+            page[name] = page_bytes
+            page_bytes += kind.page_bytes
+    chunks = sampler_chunks(graph.type(graph.result, Tensor).width)
+    buffers.append((SAMPLER_SCRATCH, 4 * SAMPLER_ARRAYS * chunks * row_limit("outputs", tokens), end, end))
+
+    arena: dict[str, int] = {}
+    alive: list[tuple[int, int, int]] = []  # start, stop, last kernel
+    arena_bytes = 0
+    for name, size, first, last in buffers:
+        alive = sorted(block for block in alive if block[2] >= first)
+        offset = 0
+        for start, stop, _ in alive:
+            if offset + size <= start:
+                break
+            offset = round_up(stop, ALIGNMENT)
+        arena[name], arena_bytes = offset, max(arena_bytes, offset + size)
+        alive.append((offset, offset + size, last))
+    return replace(graph, memory=MemoryPlan(arena, arena_bytes, page, page_bytes), notes=())

@@ -1,0 +1,32 @@
+"""Drops the rows whose logits nobody wants as early as possible."""
+
+from tscompile.ir.graph import Builder, Graph
+from tscompile.ir.ops import Elementwise, Gather, Linear, Norm, Unzip
+from tscompile.ir.types import Tensor
+from tscompile.targets import MAX_SEQUENCES
+
+
+def narrow_to_outputs(graph: Graph, tokens: int) -> Graph:
+    """Moves the choice of output rows up to the last attention, so the last layer's MLP sees only those rows.
+
+    A step of one token has nothing to choose, and a small step too little to gain.
+    """
+    choice = next((node for node in graph.nodes if node.inputs[1:] == ("outputs",)), None)
+    if choice is None or 1 < tokens <= MAX_SEQUENCES:
+        return graph
+    cut = graph.nodes.index(choice)
+    while tokens > 1 and isinstance(graph.nodes[cut - 1].op, Linear | Norm | Elementwise | Unzip):
+        cut -= 1
+    builder = Builder(graph)
+    builder.nodes = list(graph.nodes[:cut])
+    tail = [node.renamed({choice.outputs[0]: choice.inputs[0]}) for node in graph.nodes[cut:] if node is not choice]
+    made = {name for node in tail for name in node.outputs}
+    entering = dict.fromkeys(name for node in tail for name in node.inputs if name not in made)
+    narrowed = {
+        name: builder(Gather(), name, "outputs")
+        for name in entering
+        if tokens > 1 and isinstance(graph.types[name], Tensor)
+    }
+    for node in tail:
+        builder.emit(node.op, *node.renamed(narrowed).inputs, outputs=node.outputs)
+    return builder.finish(graph.result)

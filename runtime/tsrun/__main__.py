@@ -1,0 +1,3 @@
+from tsrun.cli import main
+
+main()

@@ -1,0 +1,62 @@
+"""Matches an artifact's targets with this machine, and opens the best one."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from tsrun.artifact import Artifact
+from tsrun.errors import HardwareError, RequestError
+from tsrun.schema import Requirements, TargetEntry
+
+if TYPE_CHECKING:
+    from tsrun.devices.base import Device
+
+
+def cpu_shortfall(requires: Requirements) -> str | None:
+    """What this processor lacks, or None."""
+    if (machine := os.uname().machine) != requires["machine"]:
+        return f"needs an {requires['machine']} processor, and this one is {machine}"
+    with Path("/proc/cpuinfo").open(encoding="utf-8") as info:
+        flags = next((line.split() for line in info if line.startswith("flags")), [])
+    missing = [feature for feature in requires["features"] if feature not in flags]
+    return f"needs {', '.join(missing)}, which this processor lacks" if missing else None
+
+
+def _open_target(artifact: Artifact, target: TargetEntry, threads: int | None, ordinal: int) -> Device:
+    if target["backend"] == "cpu":
+        if shortfall := cpu_shortfall(target["requires"]):
+            raise HardwareError(shortfall)
+        from tsrun.devices.cpu import CpuDevice
+
+        return CpuDevice(artifact, target, threads)
+
+    from tsrun.devices.cuda import CudaDriver
+
+    driver = CudaDriver(ordinal, target["requires"])  # the context starts while numpy is imported
+    from tsrun.devices.gpu import GpuDevice
+
+    return GpuDevice(artifact, target, driver)
+
+
+def open_device(artifact: Artifact, device: str | None, threads: int | None) -> tuple[TargetEntry, Device]:
+    """Opens the first target that runs here. `device` narrows them: `cpu`, `cuda`, `cuda:N` or a target's name."""
+    targets = artifact.manifest["targets"]
+    kind, _, ordinal = (device or "").partition(":")
+    chosen = [target for target in targets if kind in ("", target["backend"], target["name"])]
+    if not chosen or not (ordinal or "0").isdecimal():
+        names = ", ".join(target["name"] for target in targets)
+        raise RequestError(f"{artifact.path} has no code for device {device!r}. It was built for: {names}.")
+    if threads is not None and not (isinstance(threads, int) and 1 <= threads <= 1024):
+        raise RequestError(f"threads is {threads!r}; give a whole number from 1 to 1024.")
+    causes = []
+    for target in chosen:
+        try:
+            return target, _open_target(artifact, target, threads, int(ordinal or 0))
+        except HardwareError as error:
+            causes.append(f"target {target['name']} {error}")
+    raise HardwareError(
+        f"{artifact.path} cannot run on this machine: {'; '.join(causes)}. "
+        "Run it on that hardware, or build for this machine with `tscompile build --target host`."
+    )

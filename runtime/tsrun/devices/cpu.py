@@ -1,0 +1,137 @@
+"""Runs a CPU target: maps the weights, loads the kernels and keeps a pool of threads inside them."""
+
+import ctypes
+import math
+import mmap
+import os
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tsrun.artifact import Artifact
+from tsrun.devices import host_sampler
+from tsrun.devices.base import Device
+from tsrun.devices.weights import read_weight
+from tsrun.errors import RequestError
+from tsrun.sampling import FAILED
+from tsrun.schema import Bucket, TargetEntry
+from tsrun.step import Step
+
+POOL_KERNEL = "pool"
+POOL_BYTES = 1 << 18
+MOST_ARGUMENTS = 16  # the pool passes this many words to every kernel
+MAP_NORESERVE = 0x4000
+_libraries: dict[str, ctypes.CDLL] = {}
+
+
+def default_threads() -> int:
+    """One thread for each physical core that this process may use, within its container's quota."""
+    cpus = os.sched_getaffinity(0)
+    siblings = [Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list") for cpu in cpus]
+    cores = len({path.read_bytes() if path.exists() else path for path in siblings})
+    limit = Path("/sys/fs/cgroup/cpu.max")
+    quota, period = limit.read_bytes().split() if limit.exists() else (b"max", b"")
+    return cores if quota == b"max" else min(cores, math.ceil(int(quota) / int(period)))
+
+
+def _load_library(artifact: Artifact, member: str) -> ctypes.CDLL:
+    """Loads code from memory, once a process. The descriptor stays open, as the loader knows a library by its path."""
+    digest = artifact.manifest["sha256"][member]
+    if digest not in _libraries:
+        code = artifact.read(member)
+        with open(os.memfd_create("tsrun-kernels"), "wb", closefd=False) as file:
+            file.write(code)
+            file.flush()
+            _libraries[digest] = ctypes.CDLL(f"/proc/self/fd/{file.fileno()}")
+    return _libraries[digest]
+
+
+def _reserve(size: int) -> NDArray[np.uint8]:
+    """Zeroed memory that costs nothing until it is written."""
+    return np.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE | MAP_NORESERVE), np.uint8)
+
+
+class CpuDevice(Device):
+    depth = 1
+
+    def __init__(self, artifact: Artifact, target: TargetEntry, threads: int | None) -> None:
+        super().__init__(artifact.plan(target), artifact.manifest["model"])
+        plan = self.plan
+        self.threads = threads or default_threads()
+        self.page_capacity = self.pages_within(os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE)
+        self._regions = {
+            "pool": _reserve(POOL_BYTES),
+            "step": _reserve(self.step_bytes),
+            "arena": _reserve(self.arena_bytes),
+            "cache": _reserve(self.page_capacity * plan["page_bytes"]),
+        }
+        mapped = np.frombuffer(artifact.mapping, np.uint8)
+        for region, weight in plan["weights"].items():
+            if "member" in weight:
+                self._regions[region] = mapped[artifact.span(weight["member"])[0] :]
+            else:
+                self._regions[region] = _reserve(weight["bytes"] + mmap.PAGESIZE)
+                read_weight(artifact, weight, 0, self._regions[region].data)
+        self._addresses = {region: memory.ctypes.data for region, memory in self._regions.items()}
+        self._seen: dict[int, NDArray[np.int32]] = {}
+        self._tables: dict[int, ctypes.Array[ctypes.c_int64]] = {}
+        self._library = _load_library(artifact, plan["kernels"][POOL_KERNEL]["code"])
+        self._pool = ctypes.c_void_p(self._addresses["pool"])
+        self._process = os.getpid()
+        self._workers = [
+            threading.Thread(target=self._library.pool_work, args=(self._pool, thread, self.threads), daemon=True)
+            for thread in range(1, self.threads)
+        ]
+        for worker in self._workers:
+            worker.start()
+
+    def _table(self, bucket: Bucket) -> Any:
+        """A bucket's launches as the pool reads them: function, argument count, arguments; then zeros."""
+        if bucket["tokens"] not in self._tables:
+            words: list[int] = []
+            for launch in bucket["launches"]:
+                function = getattr(self._library, launch["kernel"])
+                words += (ctypes.cast(function, ctypes.c_void_p).value or 0, len(launch["arguments"]))
+                words += (self._addresses[region] + offset for region, offset in launch["arguments"])
+            self._tables[bucket["tokens"]] = (ctypes.c_int64 * (len(words) + 2 + MOST_ARGUMENTS))(*words)
+        return self._tables[bucket["tokens"]]
+
+    def logits(self, step: Step) -> NDArray[np.float32]:
+        if os.getpid() != self._process:
+            raise RequestError("the model's threads did not survive a fork. Call tsrun.load in the child process.")
+        bucket = self.bucket_for(step)
+        block = step.encode(bucket["tokens"], self.plan["max_sequences"])
+        ctypes.memmove(self._addresses["step"], block, len(block))
+        self._library.pool_run(self._pool, self._table(bucket), self.threads)
+        shape, strides = (len(step.outputs), self.vocabulary), (4 * bucket["logits_stride"], 4)
+        return np.ndarray(shape, np.float32, self._regions["arena"], bucket["logits_offset"], strides)
+
+    def submit(self, step: Step) -> Callable[[], list[int]]:
+        tokens = []
+        for output, row in zip(step.outputs, self.logits(step), strict=True):
+            logits, penalised = row[: self.sampled_vocabulary], output.sampling.penalised
+            if penalised:
+                host_sampler.penalise(logits, self._seen[output.seat], output.sampling)
+            tokens.append(host_sampler.sample(logits, output.sampling, output.draw))
+            if penalised and tokens[-1] != FAILED:
+                self._seen[output.seat][tokens[-1]] += 2
+        return lambda: tokens
+
+    def reset_seen(self, seat: int, prompt: list[int]) -> None:
+        self._seen[seat] = self.seen_in(prompt)
+
+    def commit_pages(self, count: int) -> None:
+        """The operating system commits a page when it is first written."""
+
+    def clear_pages(self, pages: list[int]) -> None:
+        self._regions["cache"].reshape(self.page_capacity, -1)[pages] = 0
+
+    def close(self) -> None:
+        self._library.pool_run(self._pool, None, self.threads)
+        for worker in self._workers:
+            worker.join()
+        self._regions.clear()

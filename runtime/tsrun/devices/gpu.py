@@ -1,0 +1,114 @@
+"""Runs a GPU target on any driver: each bucket is one recorded graph that ends by sampling."""
+
+import ctypes
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tsrun.artifact import Artifact
+from tsrun.devices.base import Device
+from tsrun.devices.driver import Call, Driver, Transfer
+from tsrun.devices.weights import read_weight
+from tsrun.errors import HardwareError
+from tsrun.schema import Bucket, TargetEntry
+from tsrun.step import Step
+
+WEIGHT_ALIGNMENT = 512
+
+
+class GpuDevice(Device):
+    depth = 2
+
+    def __init__(self, artifact: Artifact, target: TargetEntry, driver: Driver) -> None:
+        self.driver, self._artifact = driver, artifact
+        self._graphs: dict[int, Callable[[], None]] = {}
+        self._ticket = 0
+        self._await_weights: Callable[[], None] = lambda: None
+        try:
+            super().__init__(artifact.plan(target), artifact.manifest["model"])
+            self._allocate()
+        except BaseException:
+            self.close()
+            raise
+
+    def _allocate(self) -> None:
+        driver, plan, seats = self.driver, self.plan, self.plan["max_sequences"]
+        free, needed = driver.free_memory(), self.weight_bytes + self.arena_bytes + plan["page_bytes"]
+        if free < needed:
+            raise HardwareError(f"needs {needed / 1e9:.1f} GB of GPU memory, and {free / 1e9:.1f} GB is free")
+        self.page_capacity = self.pages_within(free)
+        address = driver.allocate(self.weight_bytes + WEIGHT_ALIGNMENT * len(plan["weights"]))
+        self.addresses, transfers = {}, []
+        for region, weight in plan["weights"].items():
+            self.addresses[region] = address
+            transfers.append(Transfer(address, weight["bytes"], partial(read_weight, self._artifact, weight)))
+            address += -(-weight["bytes"] // WEIGHT_ALIGNMENT) * WEIGHT_ALIGNMENT
+        self._await_weights = driver.start_transfers(transfers)
+        self.addresses |= {
+            "step": driver.allocate(self.step_bytes),
+            "arena": driver.reserve(self.arena_bytes),
+            "cache": driver.reserve(self.page_capacity * plan["page_bytes"]),
+            "feed": driver.allocate(4 * (seats + 1)),  # the last token of each seat, and a spare seat for `logits`
+            "seen": driver.reserve(4 * seats * self.vocabulary),
+            "results": driver.allocate_shared(4 * seats * (self.depth + 1)),
+        }
+
+    def record(self, bucket: Bucket) -> Callable[[], None]:
+        self.driver.commit(self.addresses["arena"], bucket["arena_bytes"])
+        calls = [
+            Call(
+                launch["kernel"],
+                self.plan["kernels"][launch["kernel"]],
+                launch["grid"],
+                [(self.addresses[region] + offset, *shape) for region, offset, *shape in launch["arguments"]],
+            )
+            for launch in bucket["launches"]
+        ]
+        return self.driver.record(self._artifact, calls)
+
+    def _launch(self, step: Step, ticket: int) -> Bucket:
+        bucket = self.bucket_for(step)
+        if bucket["tokens"] not in self._graphs:
+            self._graphs[bucket["tokens"]] = self.record(bucket)
+            self._await_weights()
+        self.driver.write(self.addresses["step"], step.encode(bucket["tokens"], self.plan["max_sequences"], ticket))
+        self._graphs[bucket["tokens"]]()
+        return bucket
+
+    def submit(self, step: Step) -> Callable[[], list[int]]:
+        ticket = self._ticket = (self._ticket + 1) % self.depth
+        self._launch(step, ticket)
+        wait = self.driver.mark(ticket)
+        results = self.addresses["results"] + 4 * ticket * self.plan["max_sequences"]
+
+        def collect() -> list[int]:
+            wait()
+            return list((ctypes.c_int32 * len(step.outputs)).from_address(results))
+
+        return collect
+
+    def logits(self, step: Step) -> NDArray[np.float32]:
+        bucket = self._launch(step, self.depth)
+        rows, stride = len(step.outputs), bucket["logits_stride"]
+        data = self.driver.read(self.addresses["arena"] + bucket["logits_offset"], 4 * rows * stride)
+        return np.frombuffer(data, np.float32).reshape(rows, stride)[:, : self.vocabulary]
+
+    def reset_seen(self, seat: int, prompt: list[int]) -> None:
+        size = 4 * self.vocabulary
+        self.driver.commit(self.addresses["seen"], (seat + 1) * size)
+        self.driver.write(self.addresses["seen"] + seat * size, self.seen_in(prompt).tobytes())
+
+    def commit_pages(self, count: int) -> None:
+        self.driver.commit(self.addresses["cache"], count * self.plan["page_bytes"])
+
+    def clear_pages(self, pages: list[int]) -> None:
+        for page in pages:
+            self.driver.zero(self.addresses["cache"] + page * self.plan["page_bytes"], self.plan["page_bytes"])
+
+    def close(self) -> None:
+        try:
+            self._await_weights()
+        finally:
+            self.driver.close()

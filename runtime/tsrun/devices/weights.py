@@ -1,0 +1,33 @@
+"""The bytes of a weight: stored in the artifact, or made from a seed when it was built with `--random-weights`."""
+
+from functools import lru_cache
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tsrun.artifact import Artifact
+from tsrun.schema import WeightEntry
+
+PERIOD = 1_000_003  # prime, so that no two rows of a matrix are alike
+
+
+@lru_cache(maxsize=16)
+def _noise(dtype: str, mean: float, deviation: float) -> NDArray[np.uint8]:
+    values = np.random.default_rng(0).standard_normal(PERIOD, np.float32) * np.float32(deviation) + np.float32(mean)
+    if dtype == "bf16":
+        return (values.view(np.uint32) >> 16).astype(np.uint16).view(np.uint8)
+    return values.astype({"f16": np.float16, "f32": np.float32}[dtype]).view(np.uint8)
+
+
+def read_weight(artifact: Artifact, weight: WeightEntry, start: int, buffer: memoryview) -> None:
+    """Fills `buffer` with the weight's bytes from `start`."""
+    if "member" in weight:
+        artifact.read_into(buffer, artifact.span(weight["member"])[0] + start)
+        return
+    fill = weight["fill"]
+    noise, rest = _noise(weight["dtype"], fill["mean"], fill["deviation"]), np.frombuffer(buffer, np.uint8)
+    offset = (start + 4 * 7919 * fill["seed"]) % len(noise)
+    while len(rest):
+        part = noise[offset : offset + len(rest)]
+        rest[: len(part)] = part
+        rest, offset = rest[len(part) :], 0

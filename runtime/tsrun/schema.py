@@ -1,0 +1,109 @@
+"""The JSON members of an artifact, as docs/artifact.md describes them."""
+
+from typing import Any, Literal, NotRequired, TypedDict
+
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+TOKENIZER = "tokenizer.json"
+
+Backend = Literal["cpu", "cuda"]
+
+# [region, byte offset]. A tensor map adds [rows, columns, row stride in elements].
+Argument = list[Any]
+
+
+class Chat(TypedDict):
+    template: str | None
+    variables: dict[str, str]
+
+
+class ModelInfo(TypedDict):
+    name: str
+    family: str
+    parameters: int
+    vocabulary: int
+    sampled_vocabulary: int
+    max_context: int
+    eos_ids: list[int]
+    sampling: dict[str, Any]
+    chat: Chat
+    random_weights: bool
+
+
+class Requirements(TypedDict):
+    machine: NotRequired[str]
+    features: NotRequired[list[str]]
+    capability: NotRequired[int]
+    driver: NotRequired[int]
+
+
+class TargetEntry(TypedDict):
+    name: str
+    backend: Backend
+    requires: Requirements
+    checked: str
+    plan: str
+
+
+class Manifest(TypedDict):
+    format: int
+    tools: dict[str, str]
+    options: dict[str, Any]
+    model: ModelInfo
+    targets: list[TargetEntry]
+    sha256: dict[str, str]
+
+
+class Fill(TypedDict):
+    seed: int
+    mean: float
+    deviation: float
+
+
+class WeightEntry(TypedDict):
+    name: str
+    type: str
+    dtype: str
+    bytes: int
+    member: NotRequired[str]
+    fill: NotRequired[Fill]
+
+
+class TensorMap(TypedDict):
+    dtype: str
+    box: list[int]
+    swizzle: int
+
+
+class KernelEntry(TypedDict):
+    name: str
+    schedule: str
+    code: str
+    source: NotRequired[str]
+    signature: NotRequired[list[str]]
+    threads: NotRequired[int]
+    shared: NotRequired[int]
+    tensor_maps: NotRequired[list[TensorMap]]
+
+
+class Launch(TypedDict):
+    kernel: str
+    grid: list[int]
+    arguments: list[Argument]
+
+
+class Bucket(TypedDict):
+    tokens: int
+    arena_bytes: int
+    logits_offset: int
+    logits_stride: int
+    launches: list[Launch]
+
+
+class Plan(TypedDict):
+    page_tokens: int
+    page_bytes: int
+    max_sequences: int
+    weights: dict[str, WeightEntry]
+    kernels: dict[str, KernelEntry]
+    buckets: list[Bucket]

@@ -1,0 +1,91 @@
+"""One step of the model: tokens from several sequences, as the block of 32-bit words that kernels read."""
+
+import struct
+from array import array
+from dataclasses import dataclass, field
+from functools import cache
+
+from tsrun.sampling import Sampling
+
+COUNTS = ("tokens", "outputs", "sequences", "ticket")
+SEQUENCE_FIELDS = ("first_row", "count", "end", "first_page")
+SAMPLING_FIELDS = ("seat", "draw", "top_k", "temperature", "top_p", "min_p", "repetition", "presence", "frequency")
+SAMPLING_RECORD = struct.Struct("<3i6f")
+
+
+@cache
+def field_offsets(tokens: int, max_sequences: int) -> dict[str, int]:
+    """The byte offset of each field in a bucket of `tokens`. The page lists come last, as their length varies."""
+    sequences = min(tokens, max_sequences)
+    words = {
+        "counts": len(COUNTS),
+        "tokens": tokens,
+        "positions": tokens,
+        "slots": tokens,
+        "outputs": sequences,
+        "sequences": sequences * len(SEQUENCE_FIELDS),
+        "sampling": sequences * len(SAMPLING_FIELDS),
+        "pages": 0,
+    }
+    offsets, offset = {}, 0
+    for name, count in words.items():
+        offsets[name] = offset
+        offset += -(-count // 4) * 16
+    return offsets
+
+
+@dataclass
+class Output:
+    """A row whose logits are wanted, and how to pick the next token from them."""
+
+    row: int
+    seat: int
+    sampling: Sampling
+    draw: int  # 31 random bits
+
+
+@dataclass
+class Step:
+    page_tokens: int
+    tokens: list[int] = field(default_factory=list)  # ~seat stands for the token last sampled for that seat
+    positions: list[int] = field(default_factory=list)
+    slots: list[int] = field(default_factory=list)  # page * page_tokens + place in the page
+    sequences: list[int] = field(default_factory=list)
+    pages: list[int] = field(default_factory=list)
+    outputs: list[Output] = field(default_factory=list)
+
+    def add(self, tokens: list[int], start: int, pages: list[int]) -> int:
+        """Appends the tokens of one sequence from position `start`, and returns the first one's row."""
+        row, end, size = len(self.tokens), start + len(tokens), self.page_tokens
+        self.sequences += (row, len(tokens), end, len(self.pages))
+        self.tokens += tokens
+        self.positions += range(start, end)
+        for index in range(start // size, -(-end // size)):
+            shift = (pages[index] - index) * size
+            self.slots += range(max(start, index * size) + shift, min(end, (index + 1) * size) + shift)
+        self.pages += pages
+        return row
+
+    def encode(self, bucket: int, max_sequences: int, ticket: int = 0) -> bytes:
+        offsets = field_offsets(bucket, max_sequences)
+        block = bytearray(offsets["pages"])
+        fields = {
+            "counts": [len(self.tokens), len(self.outputs), len(self.sequences) // len(SEQUENCE_FIELDS), ticket],
+            "tokens": self.tokens,
+            "positions": self.positions,
+            "slots": self.slots,
+            "outputs": [output.row for output in self.outputs],
+            "sequences": self.sequences,
+            "pages": self.pages,
+        }
+        for name, words in fields.items():
+            block[offsets[name] : offsets[name] + 4 * len(words)] = array("i", words).tobytes()
+        for index, output in enumerate(self.outputs):
+            how = output.sampling
+            SAMPLING_RECORD.pack_into(
+                block,
+                offsets["sampling"] + index * SAMPLING_RECORD.size,
+                *(output.seat, output.draw, how.top_k, how.temperature, how.top_p, how.min_p),
+                *(how.repetition_penalty, how.presence_penalty, how.frequency_penalty),
+            )
+        return bytes(block)

@@ -1,0 +1,64 @@
+import os
+from functools import cache
+
+os.environ["TRITON_INTERPRET"] = "1"  # before anything imports Triton; kernels are compiled in other processes
+
+import pytest
+import tiny
+import torch
+from huggingface_hub import snapshot_download
+
+import tscompile
+import tsrun
+from tscompile.targets import TARGETS, Cpu
+from tscompile.verify import load_emulated
+from tsrun.devices import cpu_shortfall
+
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tmp_path_factory):
+    """The folder of a model in `tiny.MODELS`. Tests must not change it."""
+    return cache(lambda name, **changes: tiny.save(tmp_path_factory.mktemp(name), name, **changes))
+
+
+@pytest.fixture(scope="session")
+def artifact(tmp_path_factory):
+    @cache
+    def build(folder, target="host", **options):
+        return tscompile.build(folder, tmp_path_factory.mktemp("built") / "model.tsa", targets=[target], **options)
+
+    return build
+
+
+@pytest.fixture
+def load(artifact):
+    """Builds and loads a checkpoint for a target that this machine has, or for `emulated`; skips for any other."""
+    models = []
+
+    def build_and_load(folder, target="host", **options):
+        if target == "h100" and not (torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)):
+            pytest.skip("needs a Hopper GPU")
+        if isinstance(cpu := TARGETS.get(target), Cpu) and (shortfall := cpu_shortfall(cpu.requires)):
+            pytest.skip(shortfall)
+        if target == "emulated":
+            models.append(load_emulated(artifact(folder, "h100", **options)))
+        else:
+            models.append(tsrun.load(artifact(folder, target, **options)))
+        return models[-1]
+
+    yield build_and_load
+    for model in models:
+        model.close()
+
+
+@pytest.fixture(scope="session")
+def hub():
+    return cache(lambda name: snapshot_download(name, allow_patterns=["*.json", "model.safetensors"]))
+
+
+@pytest.fixture(scope="session")
+def smol(hub):
+    return hub("HuggingFaceTB/SmolLM2-135M-Instruct")

@@ -1,0 +1,63 @@
+"""Tiny checkpoints with awkward sizes and settings, in which every parameter is random."""
+
+import torch
+import transformers
+
+SHAPE = {
+    "vocab_size": 301,
+    "hidden_size": 48,
+    "intermediate_size": 75,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 4200,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+LLAMA3 = {"rope_type": "llama3", "rope_theta": 5e5, "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 1050}
+
+# name: model_type, dtype, settings
+MODELS = {
+    "llama": (
+        "llama",
+        torch.bfloat16,
+        SHAPE
+        | {"head_dim": 32, "attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}
+        | {"rope_parameters": LLAMA3 | {"original_max_position_embeddings": 64}},
+    ),
+    "mistral": ("mistral", torch.float16, SHAPE | {"sliding_window": 70, "head_dim": 80, "hidden_act": "gelu"}),
+    "qwen2": (
+        "qwen2",
+        torch.bfloat16,
+        SHAPE | {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1, "rope_parameters": YARN},
+    ),
+    "qwen3": ("qwen3", torch.float32, SHAPE | {"head_dim": 24, "num_key_value_heads": 3, "hidden_act": "relu"}),
+    "gpt2": (
+        "gpt2",
+        torch.float32,
+        {"vocab_size": 301, "n_embd": 40, "n_head": 4, "n_layer": 2, "n_positions": 4200, "n_inner": 50}
+        | {"scale_attn_by_inverse_layer_idx": True, "bos_token_id": 1, "eos_token_id": 2},
+    ),
+}
+
+
+def save(folder, name, shard_size="1GB", **changes):
+    model_type, dtype, settings = MODELS[name]
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(model_type, **settings | changes))
+    for key, parameter in model.named_parameters():
+        if parameter.ndim == 2:
+            parameter.data.normal_(0, parameter.shape[1] ** -0.5)
+        else:
+            parameter.data.normal_(key.endswith("weight"), 0.3)
+    model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
+    return folder
+
+
+def tokens(count, seed=0):
+    return torch.randint(301, (count,), generator=torch.Generator().manual_seed(seed)).tolist()
+
+
+def error(found, expected):
+    return float((torch.as_tensor(found) - expected).norm() / expected.norm())

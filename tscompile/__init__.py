@@ -1,0 +1,19 @@
+"""Compiles a language model ahead of time into one artifact for `tsrun`."""
+
+from typing import TYPE_CHECKING, Any
+
+from tscompile.errors import BuildError, CheckpointError
+
+if TYPE_CHECKING:
+    from tscompile.driver import build
+
+__all__ = ["BuildError", "CheckpointError", "build"]
+
+
+def __getattr__(name: str) -> Any:
+    """The driver imports torch, which `tscompile targets` and the compile workers do without."""
+    if name == "build":
+        from tscompile.driver import build
+
+        return build
+    raise AttributeError(name)

@@ -1,0 +1,3 @@
+from tscompile.cli import main
+
+main()

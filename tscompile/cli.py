@@ -1,0 +1,117 @@
+"""The `tscompile` command."""
+
+import json
+import logging
+import sys
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+import tscompile
+from tscompile import summary
+from tscompile.targets import TARGETS, host
+from tsrun import Error, console
+from tsrun.cli import ArtifactPath, Device
+
+app = console.new_app("Compile a language model ahead of time.")
+
+ModelName = Annotated[str, Argument(help="A Hugging Face Hub id, or a checkpoint's folder.")]
+AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
+
+
+@app.command()
+def build(
+    model: ModelName,
+    output: Annotated[Path | None, Option("--output", "-o", help="Default: the model's name, with .tsa.")] = None,
+    target: Annotated[list[str] | None, Option(help="See `tscompile targets`. Repeatable. Default: host.")] = None,
+    max_context: Annotated[int | None, Option(help="The most tokens in a sequence. Default: the model's.")] = None,
+    fusion_depth: Annotated[int | None, Option(help="The most operations to fuse in a row; 0 is none.")] = None,
+    random_weights: Annotated[bool, Option("--random-weights", help="For benchmarks; needs only config.json.")] = False,
+    schedules: Annotated[Path | None, Option(help="A file from `tscompile tune`.")] = None,
+    dump_ir: Annotated[Path | None, Option(help="Write the graph after each pass into this folder.")] = None,
+) -> None:
+    """Compile a model into an artifact."""
+    path = tscompile.build(
+        model,
+        output,
+        targets=target or ["host"],
+        max_context=max_context,
+        fusion_depth=fusion_depth,
+        random_weights=random_weights,
+        schedules=schedules,
+        dump_ir=dump_ir,
+        progress=True,
+    )
+    print(path)
+
+
+@app.command()
+def targets(as_json: AsJson = False) -> None:
+    """List the chips that a model can be compiled for."""
+    here = host()
+    rows = [
+        {"name": t.name, "backend": t.backend, "summary": t.summary, "checked": t.checked, "requires": t.requires}
+        | {"host": t is here}
+        for t in TARGETS.values()
+    ]
+    lines = (f"{t.name + ' (host)' * (t is here):26} {t.summary} [{t.checked}]" for t in TARGETS.values())
+    print(json.dumps(rows, indent=2) if as_json else "\n".join(lines))
+
+
+@app.command()
+def inspect(artifact: ArtifactPath, as_json: AsJson = False) -> None:
+    """Show an artifact's model, targets, memory and kernels."""
+    about = summary.summarise(artifact)
+    print(json.dumps(about, indent=2) if as_json else summary.as_text(about))
+
+
+@app.command()
+def verify(
+    artifact: ArtifactPath,
+    against: Annotated[str, Option(help="The model that the artifact was built from.")],
+    text: Annotated[Path | None, Option(help="A UTF-8 file. Default: a built-in sample, repeated.")] = None,
+    tokens: Annotated[int, Option(min=1, help="The most tokens to compare.")] = 768,
+    max_kl: Annotated[float | None, Option(help="Fail past this mean KL. Default: 0.001; 0.003 on a GPU.")] = None,
+    emulate: Annotated[bool, Option("--emulate", help="Run a GPU target in Triton's interpreter (slow).")] = False,
+    device: Device = None,
+    as_json: AsJson = False,
+) -> None:
+    """Compare an artifact's logits with those of transformers in fp32."""
+    from tscompile.verify import verify as run
+
+    target, results = run(artifact, against, text, tokens, emulate, device)
+    limit = max_kl if max_kl is not None else 0.001 if TARGETS[target].backend == "cpu" else 0.003
+    worst = max(result.mean_kl for result in results.values())
+    if as_json:
+        paths = {name: asdict(result) for name, result in results.items()}
+        print(json.dumps({"target": target, "emulated": emulate, "max_kl": limit, "passed": worst <= limit} | paths))
+    else:
+        print(f"target {target}{', run from source in the Triton interpreter' * emulate}")
+        for name, r in results.items():
+            print(f"{name:16}{r.positions:6} positions  mean KL {r.mean_kl:.2e}  max {r.max_kl:.2e}  top-1 {r.top1:.1%}")
+    if not worst <= limit:
+        raise Error(f"mean KL is {worst:.2e}, past the limit of {limit}. Check that --against names the same model.")
+
+
+@app.command()
+def tune(
+    model: ModelName,
+    target: Annotated[str, Option(help="A GPU target that this machine has.")],
+    output: Annotated[Path, Option("--output", "-o", help="Schedules are added to this file.")] = Path("schedules.json"),
+    bucket: Annotated[list[int] | None, Option(help="Tune only this token bucket. Repeatable.")] = None,
+    seconds: Annotated[float, Option(min=0, help="Stop measuring after this long.")] = 600,
+) -> None:
+    """Measure schedules on the GPU, for `build --schedules`."""
+    from tscompile.tune import tune as run
+
+    run(model, target, output, bucket or [], seconds)
+    print(output)
+
+
+def main() -> None:
+    log = logging.getLogger("tscompile")
+    log.addHandler(logging.StreamHandler(sys.stderr))
+    log.setLevel(logging.INFO)
+    console.run(app)

@@ -1,0 +1,62 @@
+"""Model families. Each builds a plain, unfused graph from a configuration; `model_type` selects one."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from tscompile.checkpoint.config import Config
+from tscompile.checkpoint.tensors import Tensors
+from tscompile.families import gpt2, llama
+from tscompile.families.blocks import Network
+from tscompile.ir.graph import Graph
+from tscompile.ir.verifier import verify
+
+log = logging.getLogger("tscompile")
+
+# model_type: the class in `architectures`, and the function that adds the model to a network and returns its logits.
+FAMILIES: dict[str, tuple[str, Callable[[Network], str]]] = {
+    "gpt2": ("GPT2LMHeadModel", gpt2.gpt2),
+    "llama": ("LlamaForCausalLM", llama.llama),
+    "mistral": ("MistralForCausalLM", llama.mistral),
+    "qwen2": ("Qwen2ForCausalLM", llama.qwen2),
+    "qwen3": ("Qwen3ForCausalLM", llama.qwen3),
+}
+
+# Settings that would change the model, with the values that turn them off.
+NOT_IMPLEMENTED = {
+    **{"quantization_config": {}, "compression_config": {}, "dual_chunk_attention_config": {}, "pruned_heads": {}},
+    **{"add_cross_attention": False, "is_encoder_decoder": False, "is_causal": True},
+    **{"rope_interleaved": False, "use_mrope": False, "per_layer_config": {}},
+}
+# Settings for training, for other heads, or for how transformers arranges the same arithmetic.
+INERT = {
+    *("_name_or_path", "_num_labels", "_attn_implementation_autoset", "attention_dropout", "attn_pdrop"),
+    *("bos_token_id", "dtype", "embd_pdrop", "eos_token_id", "id2label", "initializer_range", "is_llama_config"),
+    *("label2id", "n_ctx", "pad_token_id", "pretraining_tp", "reorder_and_upcast_attn", "resid_pdrop"),
+    *("summary_activation", "summary_first_dropout", "summary_proj_to_labels", "summary_type", "summary_use_proj"),
+    *("task_specific_params", "torch_dtype", "transformers.js_config", "transformers_version", "use_cache"),
+}
+
+
+@dataclass(frozen=True)
+class Architecture:
+    family: str
+    graph: Graph
+    max_context: int
+
+
+def read_model(config: Config, tensors: Tensors | None, max_context: int | None = None) -> Architecture:
+    """With no tensors, the graph's weights have the shapes and the dtype that the configuration implies."""
+    class_name, family = config.choice("model_type", FAMILIES)
+    if config.get("architectures", []) not in ([], [class_name]):
+        config.refuse("architectures", f"for this model_type tscompile implements only {class_name}")
+    if "AutoModelForCausalLM" in config.section("auto_map"):
+        config.refuse("auto_map", f"a checkpoint's own code is never run. If it is a plain {class_name}, remove that")
+    config.only(NOT_IMPLEMENTED)
+    network = Network(config, tensors, max_context)
+    graph = network.finish(family(network))
+    verify(graph)
+    network.check_all_tensors_used()
+    if unused := config.unused(INERT):
+        log.warning(f"These settings of config.json are not part of {class_name}, and have no effect: {unused}")
+    return Architecture(config.get("model_type"), graph, network.max_context)

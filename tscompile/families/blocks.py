@@ -1,0 +1,99 @@
+"""The pieces that families are written with."""
+
+import re
+
+import torch
+
+from tscompile.checkpoint.config import Config
+from tscompile.checkpoint.tensors import Tensors
+from tscompile.errors import BuildError, CheckpointError
+from tscompile.ir import ops
+from tscompile.ir.constants import Stored
+from tscompile.ir.graph import Builder
+from tscompile.ir.types import DType, Weight
+
+ACTIVATIONS: dict[str, ops.ActivationKind] = {
+    **{"silu": "silu", "swish": "silu", "relu": "relu", "gelu": "gelu"},
+    **{"gelu_new": "gelu_tanh", "gelu_fast": "gelu_tanh", "gelu_pytorch_tanh": "gelu_tanh"},
+}
+CONFIG_DTYPES: dict[str, DType] = {"bfloat16": "bf16", "float16": "f16", "float32": "f32"}
+# Buffers that older versions of transformers saved. They follow from the configuration.
+DERIVED = re.compile(r".*\.(rotary_emb\.inv_freq|attn\.bias|attn\.masked_bias)")
+MOST_LAYERS, LARGEST_HEAD = 1024, 256
+
+
+class Network(Builder):
+    """A graph builder that takes its weights from a checkpoint, by name."""
+
+    def __init__(self, config: Config, tensors: Tensors | None, max_context: int | None) -> None:
+        super().__init__()
+        self.config, self.tensors = config, tensors
+        self.asked_context, self.max_context = max_context, 0
+        self._claimed: set[str] = set()
+
+    def limit_context(self, most: int, default: int | None = None) -> None:
+        if (self.asked_context or 0) > most:
+            raise BuildError(f"--max-context is {self.asked_context}, and this model allows {most}. Ask for less.")
+        self.max_context = self.asked_context or default or most
+
+    def layers(self, setting: str, default: int) -> range:
+        if (count := self.config.integer(setting, default)) > MOST_LAYERS:
+            self.config.refuse(setting, f"tscompile compiles at most {MOST_LAYERS} layers")
+        return range(count)
+
+    def prefix(self, prefix: str) -> str:
+        """A checkpoint that was saved without its head has no prefix on its names."""
+        return prefix if not self.tensors or any(name.startswith(prefix) for name in self.tensors.names) else ""
+
+    def weight(self, name: str, *shape: int, transposed: bool = False) -> str:
+        self._claimed.add(name)
+        if self.tensors:
+            dtype = self.tensors.type(name, shape[::-1] if transposed else shape).dtype
+        else:
+            dtype = self.config.choice("dtype" if self.config.get("dtype") else "torch_dtype", CONFIG_DTYPES, "float32")
+        return self.constant(Stored(name, transposed), Weight(shape, dtype))
+
+    def linears(self, x: str, name: str, widths: tuple[int, ...], bias: bool, transposed: bool) -> tuple[str, ...]:
+        weight = self.weight(f"{name}.weight", sum(widths), self.width(x), transposed=transposed)
+        return self.emit(ops.Linear(widths), x, weight, *([self.weight(f"{name}.bias", sum(widths))] if bias else []))
+
+    def linear(self, x: str, name: str, width: int, bias: bool, transposed: bool = False) -> str:
+        return self.linears(x, name, (width,), bias, transposed)[0]
+
+    def rms_norm(self, x: str, name: str, epsilon: float, span: int | None = None) -> str:
+        span = span or self.width(x)
+        return self(ops.Norm(span, epsilon), x, self.weight(f"{name}.weight", span))
+
+    def layer_norm(self, x: str, name: str, epsilon: float) -> str:
+        weights = (self.weight(f"{name}.{part}", self.width(x)) for part in ("weight", "bias"))
+        return self(ops.Norm(self.width(x), epsilon, centred=True), x, *weights)
+
+    def attention(self, q: str, k: str, v: str, op: ops.Attention) -> str:
+        if op.head_dim > LARGEST_HEAD:
+            raise CheckpointError(f"the model's heads have {op.head_dim} dimensions; kernels take {LARGEST_HEAD}.")
+        if (group := self.width(q) // self.width(k)) > 1:
+            k, v = (self(ops.RepeatHeads(op.head_dim, group), x) for x in (k, v))
+        return self(op, q, k, v)
+
+    def head(self, x: str, embedding: str, tied: bool) -> str:
+        """Logits. A tied checkpoint may store its head too, if the two are equal."""
+        name, table = "lm_head.weight", ops.expect(self.types[embedding], Weight)
+        if not tied:
+            return self.linear(x, "lm_head", table.shape[0], bias=False)
+        if self.tensors and name in self.tensors:
+            self._claimed.add(name)
+            twin = ops.expect(self.constants[embedding], Stored).name
+            if self.tensors.type(name, table.shape) != table or not torch.equal(*map(self.tensors.read, (name, twin))):
+                raise CheckpointError(
+                    f"config.json ties {name} to {twin}, but the checkpoint stores different values for them. "
+                    "Set tie_word_embeddings to false to use both."
+                )
+        return self(ops.Linear(table.shape[:1]), x, embedding)
+
+    def check_all_tensors_used(self) -> None:
+        names = self.tensors.names if self.tensors else []
+        if extra := [name for name in names if name not in self._claimed and not DERIVED.fullmatch(name)]:
+            raise CheckpointError(
+                f"the checkpoint has {len(extra)} tensors that the model in config.json does not use, such as "
+                f"{', '.join(extra[:3])}. Check that the two match."
+            )

@@ -1,0 +1,1 @@
+"""A small typed graph of one model step."""

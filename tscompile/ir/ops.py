@@ -1,0 +1,206 @@
+"""The operations and their shape rules. `reference.py` gives each one's meaning."""
+
+from dataclasses import dataclass, field, fields, replace
+from typing import Literal, TypeVar
+
+from tscompile.ir.types import Cache, Index, Tensor, Type, Weight
+
+T = TypeVar("T")
+
+
+class InvalidGraph(Exception):
+    """A graph breaks a rule of the IR. This is a fault in a family or a pass, never in the user's input."""
+
+
+def require(condition: bool, rule: str) -> None:
+    if not condition:
+        raise InvalidGraph(rule)
+
+
+def expect(value: object, kind: type[T]) -> T:
+    if not isinstance(value, kind):
+        raise InvalidGraph(f"expected a {kind.__name__}, not {value}")
+    return value
+
+
+def _heads(value: Type, head_dim: int) -> Tensor:
+    tensor = expect(value, Tensor)
+    require(tensor.width % head_dim == 0, f"{tensor} is not whole groups of {head_dim}")
+    return Tensor(tensor.rows, tensor.width)
+
+
+def _vectors(values: tuple[Type, ...], length: int) -> None:
+    require(all(expect(value, Weight).shape == (length,) for value in values), f"expected vectors of {length}")
+
+
+@dataclass(frozen=True)
+class Op:
+    def infer(self, inputs: tuple[Type, ...]) -> tuple[Type, ...]:
+        """The result types, with activations in f32; `assign_dtypes` may narrow their storage."""
+        raise NotImplementedError
+
+    @property
+    def name(self) -> str:
+        return "".join(f"_{letter.lower()}" if letter.isupper() else letter for letter in type(self).__name__)[1:]
+
+    def __str__(self) -> str:
+        settings = [f"{item.name}={getattr(self, item.name)}" for item in fields(self) if item.repr]
+        return f"{self.name}<{', '.join(settings)}>" if settings else self.name
+
+
+@dataclass(frozen=True)
+class Gather(Op):
+    """(table, index): rows of a weight or of an activation."""
+
+    def infer(self, inputs: tuple[Type, ...]) -> tuple[Type, ...]:
+        table, index = inputs
+        width = table.width if isinstance(table, Tensor) else expect(table, Weight).shape[1]
+        return (Tensor(expect(index, Index).rows, width),)
+
+
+@dataclass(frozen=True)
+class Linear(Op):
+    """(x, weight[, bias]): x times the weight's transpose, with its columns cut into one result a section."""
+
+    sections: tuple[int, ...]
+
+    def infer(self, inputs: tuple[Type, ...]) -> tuple[Type, ...]:
+        x, shape = expect(inputs[0], Tensor), expect(inputs[1], Weight).shape
+        require(shape == (sum(self.sections), x.width), f"a weight of {shape} does not take {x} to {self.sections}")
+        _vectors(inputs[2:], shape[0])
+        return tuple(Tensor(x.rows, width) for width in self.sections)
+
+
+@dataclass(frozen=True)
+class Norm(Op):
+    """(x, gain[, bias]) over each `span` columns: RMS norm, or layer norm when centred."""
+
+    span: int
+    epsilon: float
+    centred: bool = False
+
+    def infer(self, inputs: tuple[Type, ...]) -> tuple[Type, ...]:
+        _vectors(inputs[1:], self.span)
+        return (_heads(inputs[0], self.span),)
+
+
+@dataclass(frozen=True)
+class Elementwise(Op):
+    def infer(self, inputs: tuple[Type, ...]) -> tuple[Type, ...]:
+        shapes = {_heads(value, 1) for value in inputs}
+        require(len(shapes) == 1, "operands differ in shape")
+        return tuple(shapes)
+
+
+@dataclass(frozen=True)
+class Add(Elementwise):
+    pass
+
+
+@dataclass(frozen=True)
+class Multiply(Elementwise):
+    pass
+
+
+ActivationKind = Literal["silu", "gelu", "gelu_tanh", "relu"]
+
+
+@dataclass(frozen=True)
+class Activation(Elementwise):
+    kind: ActivationKind
+
+
+@dataclass(frozen=True)
+class Unzip(Op):
+    """The even columns and the odd columns."""
+
+    def infer(self, inputs: tuple[Type, ...]) -> tuple[Type, ...]:
+        x = _heads(inputs[0], 2)
+        return (replace(x, width=x.width // 2),) * 2
+
+
+@dataclass(frozen=True)
+class Rope(Op):
+    """(x, positions): rotates dimensions i and i + len(frequencies) of each head, or 2i and 2i + 1 when paired."""
+
+    head_dim: int
+    frequencies: tuple[float, ...] = field(repr=False)
+    gain: float = 1.0
+    paired: bool = False
+
+    def infer(self, inputs: tuple[Type, ...]) -> tuple[Type, ...]:
+        x = _heads(inputs[0], self.head_dim)
+        require(expect(inputs[1], Index).rows == x.rows, "positions do not match the rows")
+        require(2 * len(self.frequencies) <= self.head_dim, "more frequencies than pairs of dimensions")
+        return (x,)
+
+
+@dataclass(frozen=True)
+class RopeTable(Op):
+    """(positions, frequencies, gains): gain * cos(position * frequency) in even columns, and sin in odd ones."""
+
+    def infer(self, inputs: tuple[Type, ...]) -> tuple[Type, ...]:
+        width = expect(inputs[1], Weight).shape[0]
+        _vectors(inputs[1:], width)
+        return (Tensor(expect(inputs[0], Index).rows, width),)
+
+
+@dataclass(frozen=True)
+class Rotate(Op):
+    """(x, table): multiplies each pair of columns, as a complex number, by the table's pair for that part of a head."""
+
+    def infer(self, inputs: tuple[Type, ...]) -> tuple[Type, ...]:
+        table = _heads(inputs[1], 2)
+        x = _heads(inputs[0], table.width)
+        require(x.rows == table.rows, "the table does not match the rows")
+        return (x,)
+
+
+@dataclass(frozen=True)
+class RepeatHeads(Op):
+    head_dim: int
+    times: int
+
+    def infer(self, inputs: tuple[Type, ...]) -> tuple[Type, ...]:
+        x = _heads(inputs[0], self.head_dim)
+        return (replace(x, width=x.width * self.times),)
+
+
+@dataclass(frozen=True)
+class Attention(Op):
+    """(q, k, v), with equal head counts: causal attention over each sequence so far, or its last `window` tokens."""
+
+    head_dim: int
+    scale: float
+    window: int | None = None
+
+    def infer(self, inputs: tuple[Type, ...]) -> tuple[Type, ...]:
+        shapes = {_heads(value, self.head_dim) for value in inputs}
+        require(len(inputs) == 3 and len(shapes) == 1, "q, k and v differ in shape")
+        return tuple(shapes)
+
+
+@dataclass(frozen=True)
+class CacheWrite(Op):
+    """(x, slots): stores the step's keys or values. The result is the cache, which lasts from step to step."""
+
+    cache: Cache = field(repr=False)
+
+    def infer(self, inputs: tuple[Type, ...]) -> tuple[Type, ...]:
+        x = expect(inputs[0], Tensor)
+        require(x.width == self.cache.heads * self.cache.head_dim, f"{x} does not fit {self.cache}")
+        require(x.rows == expect(inputs[1], Index).rows == "tokens", "every token must be cached")
+        return (self.cache,)
+
+
+@dataclass(frozen=True)
+class PagedAttention(Op):
+    """(q, keys, values): attention in which each cached head serves a group of query heads."""
+
+    scale: float
+    window: int | None = None
+
+    def infer(self, inputs: tuple[Type, ...]) -> tuple[Type, ...]:
+        keys, values = expect(inputs[1], Cache), expect(inputs[2], Cache)
+        require(replace(values, transposed=keys.transposed) == keys, "keys and values are cached differently")
+        return (_heads(inputs[0], keys.heads * keys.head_dim),)

@@ -1,0 +1,32 @@
+"""How a kernel is tiled. Passes choose a schedule, and code generators only render it."""
+
+from dataclasses import dataclass, fields
+from typing import Literal, cast, get_args
+
+Algorithm = Literal["rows", "gemv", "gemm", "split_attention", "flash_attention"]
+
+
+@dataclass(frozen=True)
+class Schedule:
+    algorithm: Algorithm
+    m: int = 1  # rows of a tile; in attention, a row is one query head of one token
+    n: int = 0  # columns of a tile; in attention, keys
+    k: int = 0  # depth of one turn of a matmul's inner loop
+    warps: int = 0
+    stages: int = 0  # software pipeline depth
+    splits: int = 0  # the most parts that a context is cut into
+    resident: int = 0  # programs on each multiprocessor that loop over the tiles; 0 gives each tile its own
+    prefetch: int = 0  # KiB of later weights to request into the cache
+
+    def __str__(self) -> str:
+        numbers = ((item.name, getattr(self, item.name)) for item in fields(self)[1:])
+        return " ".join([self.algorithm, *(f"{name}={value}" for name, value in numbers if value)])
+
+    @staticmethod
+    def parse(text: str) -> "Schedule":
+        """The inverse of `str`."""
+        algorithm, *settings = text.split()
+        if algorithm not in get_args(Algorithm):
+            raise ValueError(f"no algorithm is named {algorithm}")
+        pairs = (setting.split("=") for setting in settings)
+        return Schedule(cast(Algorithm, algorithm), **{name: int(value) for name, value in pairs})

@@ -1,0 +1,108 @@
+"""Compares an artifact's logits with those of transformers in fp32."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+import tsrun
+from tscompile.checkpoint.source import locate
+from tscompile.errors import BuildError
+from tscompile.progress import bar
+from tsrun.artifact import Artifact
+from tsrun.devices.gpu import GpuDevice
+from tsrun.model import Model
+from tsrun.text.tokenizer import Tokenizer
+
+SAMPLE = Path(__file__).with_name("sample.txt")
+DECODED = 192  # positions checked one at a time: more than a page, so that they cross a boundary
+
+
+@dataclass(frozen=True)
+class Agreement:
+    positions: int
+    mean_kl: float
+    max_kl: float
+    top1: float
+
+
+def agreement(expected: torch.Tensor, found: torch.Tensor) -> Agreement:
+    """KL is of `found` from `expected`, in nats. A logit that is not finite counts as infinitely wrong."""
+    rows = zip(expected.split(64), found.split(64), strict=True)  # a few at a time, as doubles of a vocabulary are big
+    logs = ((p.double().log_softmax(1), q.double().log_softmax(1)) for p, q in rows)
+    kl = torch.cat([(p.exp() * (p - q)).sum(1) for p, q in logs]).nan_to_num(torch.inf, torch.inf)
+    top1 = (expected.argmax(1) == found.argmax(1)).double().mean()
+    return Agreement(len(kl), float(kl.mean()), float(kl.max()), float(top1))
+
+
+def load_emulated(path: str | os.PathLike[str]) -> Model:
+    """The artifact's GPU target, with its kernels' source running in Triton's interpreter."""
+    from tscompile.codegen.gpu.emulator import EmulatedDriver
+
+    artifact = Artifact(path)
+    target = next((target for target in artifact.manifest["targets"] if target["backend"] != "cpu"), None)
+    if target is None:
+        raise BuildError(f"{path} has no GPU target to emulate. Leave out --emulate.")
+    return Model(artifact, Tokenizer(artifact), target["name"], GpuDevice(artifact, target, EmulatedDriver()))
+
+
+def compare(model: Model, ids: list[int], expected: torch.Tensor, decoded: int = DECODED) -> dict[str, Agreement]:
+    """Checks each way in which the runtime computes logits against `expected`, which has every position."""
+    spread = np.unique(np.linspace(0, len(ids) - 1, model.engine.device.plan["max_sequences"]).round().astype(int))
+    paths = {
+        "prefill": (spread.tolist(), False),  # few outputs, so the steps are as large as they can be
+        "chunked prefill": (list(range(len(ids))), False),
+        "decode": (list(range(max(0, len(ids) - decoded), len(ids))), True),
+    }
+    return {
+        name: agreement(expected[positions], torch.from_numpy(model.logits(ids, positions, stepwise=stepwise)))
+        for name, (positions, stepwise) in paths.items()
+    }
+
+
+def reference_logits(folder: Path, ids: list[int], dtype: torch.dtype = torch.float32) -> torch.Tensor:
+    import transformers
+
+    transformers.logging.disable_progress_bar()
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    try:
+        reference: Any = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        raise BuildError(f"transformers cannot load {folder}: {error}") from error
+    with torch.inference_mode():
+        logits: torch.Tensor = reference.to(device)(torch.tensor([ids], device=device), use_cache=False).logits
+    return logits[0].float().cpu()
+
+
+def _tokens(model: Model, text: Path | None, count: int) -> list[int]:
+    count = min(count, model.info["max_context"])
+    if not (text or model.tokenizer):
+        return [int(token) for token in np.random.default_rng(0).integers(model.info["vocabulary"], size=count)]
+    try:
+        content = (text or SAMPLE).read_text("utf-8-sig")
+    except UnicodeDecodeError:
+        raise BuildError(f"{text} is not UTF-8. Save it as UTF-8.") from None
+    ids = model.tokenizer.encode(content, add_special_tokens=True)
+    return model.tokenize((ids if text else ids * count)[:count])
+
+
+def verify(
+    artifact: Path, against: str, text: Path | None, tokens: int, emulate: bool, device: str | None
+) -> tuple[str, dict[str, Agreement]]:
+    """The target that ran, and its agreement on each path."""
+    with load_emulated(artifact) if emulate else tsrun.load(artifact, device=device) as model:
+        if model.info["random_weights"]:
+            raise BuildError(f"{artifact} has random weights. Build it without --random-weights to verify it.")
+        ids, folder = _tokens(model, text, tokens), locate(against)[0]
+        with bar("Running transformers") as report:
+            expected = reference_logits(folder, ids)
+            report(1, 1)
+        if expected.shape[1] != model.info["vocabulary"]:
+            raise BuildError(f"{against} and {artifact} have different vocabularies. Name the artifact's own model.")
+        with bar("Running the artifact") as report:
+            results = compare(model, ids, expected)
+            report(1, 1)
+        return model.target, results
