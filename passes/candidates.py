@@ -7,8 +7,6 @@ from tscompile.ir.types import ITEM_BYTES, ceil_div
 from tscompile.passes.schedule import Attend, Matmul, Problem, schedule_for
 from tscompile.targets import MAX_SEQUENCES, Gpu
 
-PREFETCHES = (0, 4096, 8192, 16384, 24576)
-
 # m, n, bytes of k, warps, stages, resident
 LARGE_TILES = (
     *((128, 256, 128, 8, 4, 0), (128, 256, 128, 8, 3, 1), (128, 256, 128, 8, 4, 1), (256, 128, 128, 8, 4, 0)),
@@ -22,9 +20,11 @@ def _gemv(problem: Matmul, held: Schedule) -> list[Schedule]:
     for warps in (1, 2, 4, 8, 16):
         chunk = warps * 32 * 16 // ITEM_BYTES[problem.dtype]
         for n in (2, 4, 8, 16):
-            if chunk < 2 * problem.depth and 16 <= 4 * n * ceil_div(problem.depth, chunk) <= 144:  # registers of weights
+            if (
+                chunk < 2 * problem.depth and 16 <= 4 * n * ceil_div(problem.depth, chunk) <= 144
+            ):  # registers of weights
                 options.append(replace(held, n=n, warps=warps))
-    return options + [replace(held, prefetch=size) for size in PREFETCHES]
+    return options
 
 
 def _gemm(problem: Matmul, target: Gpu) -> list[Schedule]:
@@ -43,7 +43,7 @@ def _attention(problem: Attend, held: Schedule) -> list[Schedule]:
     if held.splits:
         shapes = ((32, 64, 2), (32, 64, 4), (64, 32, 2), (64, 32, 4), (64, 32, 8), (128, 16, 4), (128, 16, 8))
         options = [replace(held, n=n, splits=splits, warps=warps) for n, splits, warps in shapes]
-        return options + [replace(held, prefetch=size) for size in PREFETCHES] if problem.rows == 1 else []
+        return options if problem.rows == 1 else []
     tiles = ((64, 64, 4, 3), (64, 128, 4, 2), (128, 64, 4, 3), (128, 64, 8, 3), (128, 64, 8, 4), (128, 128, 8, 2))
     return [
         replace(held, m=m, n=n, warps=warps, stages=stages)

@@ -54,7 +54,9 @@ class _Fuser:
     def _may_follow(self, node: Node, group: _Group, inside: list[str]) -> bool:
         if group.has(ops.PagedAttention):
             cause = "attention has no epilogue"
-        elif len({self.chain[name] for name in inside}) > 1 or (isinstance(node.op, ops.Rotate) and node.inputs[1] in inside):
+        elif len({self.chain[name] for name in inside}) > 1 or (
+            isinstance(node.op, ops.Rotate) and node.inputs[1] in inside
+        ):
             cause = "its operands are in different tiles"
         elif isinstance(node.op, ops.Rotate | ops.Unzip) and self._has_unzip(inside[0]):
             cause = "its tile has already been halved"

@@ -45,7 +45,9 @@ MODELS = {
 def save(folder, name, shard_size="1GB", **changes):
     model_type, dtype, settings = MODELS[name]
     torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(model_type, **settings | changes))
+    model = transformers.AutoModelForCausalLM.from_config(
+        transformers.AutoConfig.for_model(model_type, **settings | changes)
+    )
     for key, parameter in model.named_parameters():
         if parameter.ndim == 2:
             parameter.data.normal_(0, parameter.shape[1] ** -0.5)

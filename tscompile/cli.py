@@ -7,17 +7,22 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Argument, Option, Typer
 
 import tscompile
 from tscompile import summary
 from tscompile.targets import TARGETS, host
 from tsrun import Error, console
-from tsrun.cli import ArtifactPath, Device
 
-app = console.new_app("Compile a language model ahead of time.")
+app = Typer(
+    help="Compile a language model ahead of time.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+)
 
 ModelName = Annotated[str, Argument(help="A Hugging Face Hub id, or a checkpoint's folder.")]
+ArtifactPath = Annotated[Path, Argument(help="A .tsa file.")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 
 
@@ -75,7 +80,7 @@ def verify(
     tokens: Annotated[int, Option(min=1, help="The most tokens to compare.")] = 768,
     max_kl: Annotated[float | None, Option(help="Fail past this mean KL. Default: 0.001; 0.003 on a GPU.")] = None,
     emulate: Annotated[bool, Option("--emulate", help="Run a GPU target in Triton's interpreter (slow).")] = False,
-    device: Device = None,
+    device: Annotated[str | None, Option(help="cpu, cuda, cuda:N or a target's name.")] = None,
     as_json: AsJson = False,
 ) -> None:
     """Compare an artifact's logits with those of transformers in fp32."""
@@ -90,7 +95,9 @@ def verify(
     else:
         print(f"target {target}{', run from source in the Triton interpreter' * emulate}")
         for name, r in results.items():
-            print(f"{name:16}{r.positions:6} positions  mean KL {r.mean_kl:.2e}  max {r.max_kl:.2e}  top-1 {r.top1:.1%}")
+            print(
+                f"{name:16}{r.positions:6} positions  mean KL {r.mean_kl:.2e}  max {r.max_kl:.2e}  top-1 {r.top1:.1%}"
+            )
     if not worst <= limit:
         raise Error(f"mean KL is {worst:.2e}, past the limit of {limit}. Check that --against names the same model.")
 
@@ -99,7 +106,9 @@ def verify(
 def tune(
     model: ModelName,
     target: Annotated[str, Option(help="A GPU target that this machine has.")],
-    output: Annotated[Path, Option("--output", "-o", help="Schedules are added to this file.")] = Path("schedules.json"),
+    output: Annotated[Path, Option("--output", "-o", help="Schedules are added to this file.")] = Path(
+        "schedules.json"
+    ),
     bucket: Annotated[list[int] | None, Option(help="Tune only this token bucket. Repeatable.")] = None,
     seconds: Annotated[float, Option(min=0, help="Stop measuring after this long.")] = 600,
 ) -> None:

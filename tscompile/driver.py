@@ -84,7 +84,9 @@ def _dumper(folder: Path | None, first: int) -> passes.Observer | None:
 class Compilation:
     """One target's part of a build."""
 
-    def __init__(self, source: Source, target: Target, fusion_depth: int | None = None, dump: Path | None = None) -> None:
+    def __init__(
+        self, source: Source, target: Target, fusion_depth: int | None = None, dump: Path | None = None
+    ) -> None:
         self.target, self._fusion_depth, self._dump = target, fusion_depth, dump
         self.backend: Backend = (
             CpuBackend(target)
@@ -152,8 +154,15 @@ def write_artifact(
                 "buckets": compilation.buckets,
             }
             writer.add(member := f"plans/{target.name}.json", to_json(plan))
-            about = {"name": target.name, "checked": target.checked, "plan": member}
-            entries.append(TargetEntry(backend=target.backend, requires=target.requires, **about))
+            entries.append(
+                TargetEntry(
+                    name=target.name,
+                    backend=target.backend,
+                    requires=target.requires,
+                    checked=target.checked,
+                    plan=member,
+                )
+            )
         if source.tokenizer:
             writer.add(TOKENIZER, source.tokenizer)
         with bar("Writing weights", progress) as report:
@@ -176,7 +185,9 @@ def write_artifact(
 
 def _check_output(path: Path) -> Path:
     if path.is_dir() or not path.parent.is_dir() or (path.exists() and path.suffix != ".tsa"):
-        raise BuildError(f"cannot write to {path}. Name a new file, or a .tsa file to replace, in a folder that exists.")
+        raise BuildError(
+            f"cannot write to {path}. Name a new file, or a .tsa file to replace, in a folder that exists."
+        )
     return path
 
 

@@ -52,8 +52,8 @@ def as_text(summary: dict[str, Any]) -> str:
         lines += [
             "",
             f"target {target['name']} ({target['checked']})",
-            f"  weights {target['weight_bytes'] / 1e6:,.1f} MB; KV cache {target['kv_bytes_per_token']:,} bytes a token, "
-            f"in pages of {target['page_tokens']}",
+            f"  weights {target['weight_bytes'] / 1e6:,.1f} MB",
+            f"  KV cache {target['kv_bytes_per_token']:,} bytes a token, in pages of {target['page_tokens']}",
         ]
         for bucket in target["buckets"]:
             lines.append(f"  bucket {bucket['tokens']}: {bucket['arena_bytes'] / 1e6:,.1f} MB of activations")

@@ -57,9 +57,13 @@ class Search:
 
     def _seconds(self, device: GpuDevice, bucket: Bucket) -> float:
         """For one step; infinite if a kernel does not fit the chip."""
-        if any(device.plan["kernels"][launch["kernel"]]["shared"] > self.target.shared_bytes for launch in bucket["launches"]):
+        if any(
+            device.plan["kernels"][launch["kernel"]]["shared"] > self.target.shared_bytes
+            for launch in bucket["launches"]
+        ):
             return float("inf")
-        replay, repeats, times = device.record(bucket), 8 if self.tokens == 1 else 1, []
+        replay, repeats = device.record(bucket), 8 if self.tokens == 1 else 1
+        times: list[float] = []
         while len(times) < 3 or sum(times) * repeats < 0.04:
             start = time.perf_counter()
             for _ in range(repeats):

@@ -99,14 +99,19 @@ class _Attention:
                     left, right = Place(self.shares, 0, cache.page), Place(self.values, here + offset)
                     sums = product(count, left, right, cache.page, Place(self.keys, following + offset))
                     for row, value in enumerate(sums):
-                        place, decay = (first + row) * cache.depth + panel * height, splat(self.decays.load(row), height)
+                        place, decay = (
+                            (first + row) * cache.depth + panel * height,
+                            splat(self.decays.load(row), height),
+                        )
                         self.sums.store(place, vectors.fma(self.sums.load(place, height), decay, value))
 
             vectors.by_row_count(live, self.block, score)
             self._softmax(first, live, lead)
             vectors.by_row_count(live, self.block, accumulate)
 
-    def _tile(self, first_row: Expr, position: Expr, tokens: Expr, pages: Expr, head: Expr, split: Expr, splits: Expr) -> None:
+    def _tile(
+        self, first_row: Expr, position: Expr, tokens: Expr, pages: Expr, head: Expr, split: Expr, splits: Expr
+    ) -> None:
         cache, rows = self.cache, let(tokens * self.group)
         self._begin(first_row, head, rows)
         first = tir.maximum(position - self.op.window + 1, 0) // cache.page if self.op.window else index(0)

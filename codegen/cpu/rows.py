@@ -42,7 +42,9 @@ def tile_width(spec: Spec, chain: Chain, widest: int) -> int:
 
 
 class VectorTiles(Tiles):
-    def __init__(self, context: Context, chain: Chain, row: Expr, column: Expr, lanes: int, moments: Any = None) -> None:
+    def __init__(
+        self, context: Context, chain: Chain, row: Expr, column: Expr, lanes: int, moments: Any = None
+    ) -> None:
         super().__init__(context.spec, chain)
         self.memory, self.target = context.memory, context.target
         self.row, self.column, self.lanes, self.moments = row, column, lanes, moments

@@ -1,6 +1,6 @@
 """A thin layer over TVM's builder: functions with a C ABI, loops, variables and typed memory."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -72,7 +72,7 @@ def when(condition: Expr) -> Iterator[None]:
         yield
 
 
-def first_case(cases: list[tuple[Expr, Callable[[], None]]]) -> None:
+def first_case(cases: Sequence[tuple[Expr, Callable[[], None]]]) -> None:
     """An if-else chain. The last case's condition is not tested."""
     (condition, body), *others = cases
     if not others:
@@ -130,7 +130,9 @@ class Memory:
         builder.evaluate(tirx.call_llvm_intrin("void", "llvm.prefetch", self.address(offset), 0, 3, 1))
 
 
-def function(symbol: str, parameters: dict[str, str | None], prelude: str, body: Callable[[dict[str, Any]], None]) -> Any:
+def function(
+    symbol: str, parameters: dict[str, str | None], prelude: str, body: Callable[[dict[str, Any]], None]
+) -> Any:
     """A parameter with a dtype is a `Memory`, and one with None an int32.
 
     `prelude` is LLVM IR, for the few instructions that TVM cannot express.

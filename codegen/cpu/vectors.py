@@ -139,7 +139,9 @@ def panel_product(
             if native:
                 weights = [tir.reinterpret(vector("int32", lanes), pairs) for pairs in stored]
             else:
-                weights = [let(widen(tir.shuffle([w], range(part, lanes * run, run)), panel.memory.dtype)) for w in stored]
+                weights = [
+                    let(widen(tir.shuffle([w], range(part, lanes * run, run)), panel.memory.dtype)) for w in stored
+                ]
             for row in range(rows):
                 offset = left.offset + row * left.stride + number * run + part
                 if native:

@@ -12,20 +12,11 @@ from tscompile.codegen.backend import Backend, Frame, Progress
 from tscompile.codegen.gpu import compiler, programs
 from tscompile.codegen.gpu.programs import Program
 from tscompile.codegen.spec import Spec
-from tscompile.ir.graph import Kernel
-from tscompile.ir.ops import Linear, expect
-from tscompile.ir.types import Tensor, Weight
+from tscompile.ir.types import Tensor
 from tscompile.passes.memory import SAMPLER_SCRATCH
 from tscompile.passes.schedule import row_limit
 from tscompile.targets import Gpu
 from tsrun.schema import Argument, KernelEntry, Launch
-
-
-def _later_weight(frame: Frame, index: int, skip: int) -> str | None:
-    """The weight of the next matmul after kernel `index`, but for the first `skip`."""
-    anchors = (expect(node.op, Kernel).anchor for node in frame.graph.nodes[index + 1 : index + 4])
-    weights = [anchor.inputs[1] for anchor in anchors if anchor and isinstance(anchor.op, Linear)]
-    return weights[skip] if len(weights) > skip else None
 
 
 def compile_programs(wanted: Iterable[Program], target: Gpu, progress: Progress) -> dict[str, bytes]:
@@ -48,7 +39,7 @@ class GpuBackend(Backend):
     def __init__(self, target: Gpu, sampled_vocabulary: int) -> None:
         self.target, self.sampled_vocabulary = target, sampled_vocabulary
         self.programs: dict[str, Program] = {}
-        self._rendered: dict[tuple[Spec, int, int], list[Program]] = {}
+        self._rendered: dict[tuple[Spec, int], list[Program]] = {}
 
     def _launch(self, program: Program, places: dict[str, Argument]) -> Launch:
         self.programs[program.symbol] = program
@@ -58,16 +49,12 @@ class GpuBackend(Backend):
 
     def launches(self, frame: Frame) -> list[Launch]:
         graph, launches = frame.graph, []
-        for index, node in enumerate(graph.nodes):
+        for node in graph.nodes:
             spec = Spec.of(graph, node)
             places = frame.arguments(node, spec) | {"positions": frame.field("positions")}
-            # The matmul right after attention already fetches its own weights, so attention asks for the one after.
-            later = _later_weight(frame, index, skip=bool(spec.schedule.splits)) if spec.schedule.prefetch else None
-            if later:
-                places["later"] = frame.place(later)
-            key = (spec, row_limit(spec.rows, frame.tokens), graph.type(later, Weight).bytes if later else 0)
+            key = (spec, row_limit(spec.rows, frame.tokens))
             if key not in self._rendered:
-                self._rendered[key] = programs.render(spec, key[1], self.target, key[2])
+                self._rendered[key] = programs.render(spec, key[1], self.target)
             for program in self._rendered[key]:
                 launches.append(self._launch(program, places))
                 places["count"] = frame.count(spec.rows)  # attention counts sequences, and its second launch rows
@@ -79,7 +66,7 @@ class GpuBackend(Backend):
     def compile(self, progress: Progress) -> tuple[dict[str, KernelEntry], dict[str, bytes]]:
         compiled = compile_programs(self.programs.values(), self.target, progress)
         kernels: dict[str, KernelEntry] = {}
-        members = {}
+        members: dict[str, bytes] = {}
         for symbol, program in self.programs.items():
             header, _, cubin = compiled[symbol].partition(b"\n")
             stem = f"code/sm_{self.target.requires['capability']}/{symbol}"

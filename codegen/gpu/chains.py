@@ -89,7 +89,9 @@ class SourceTiles(Tiles):
         kind, column = self.spec.types[name], self._column(shrink)
         column = column % period if period else column + offset
         if isinstance(kind, Tensor):
-            value = self._load(self.loads, f"{name} + row * {kind.stride} + {column}", self._live + self._inside(shrink))
+            value = self._load(
+                self.loads, f"{name} + row * {kind.stride} + {column}", self._live + self._inside(shrink)
+            )
         else:
             value = self._load(self.early, f"{name} + {column}", self._inside(shrink))
         return Code(f"{value}.to(tl.float32)")
@@ -122,7 +124,7 @@ class SourceTiles(Tiles):
         return x * f"tl.rsqrt(tl.sum({x * x}, 1)[:, None] / {norm.span} + {norm.epsilon!r})"
 
     def unzip(self, tile: Code) -> tuple[Code, Code]:
-        pair = self._name(self.work, f"unzip({tile})")
+        pair = self._name(self.work, f"split_pairs({tile})")
         return Code(f"{pair}[0]"), Code(f"{pair}[1]")
 
     def zip(self, even: Code, odd: Code) -> Code:

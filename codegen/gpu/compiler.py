@@ -21,7 +21,9 @@ def load_function(source: str, name: str, folder: Path) -> Any:
     return getattr(module, name)
 
 
-def compile_kernel(name: str, source: str, signature: dict[str, str], warps: int, stages: int, capability: int) -> bytes:
+def compile_kernel(
+    name: str, source: str, signature: dict[str, str], warps: int, stages: int, capability: int
+) -> bytes:
     """One line of JSON with what a launch must know, then the cubin."""
     with tempfile.TemporaryDirectory() as folder:
         # Line information would put this folder's path into the code.
@@ -41,7 +43,9 @@ def compile_kernel(name: str, source: str, signature: dict[str, str], warps: int
         )
         about = kernel.metadata
         assert about.global_scratch_size == about.profile_scratch_size == 0, "tsrun passes no scratch memory"
-        dtypes = [kind[len("tensordesc<") :].split("[")[0].replace("fp", "f") for kind in signature.values() if "<" in kind]
+        dtypes = [
+            kind[len("tensordesc<") :].split("[")[0].replace("fp", "f") for kind in signature.values() if "<" in kind
+        ]
         maps = [
             {"dtype": dtype, "box": list(entry["block_size"]), "swizzle": entry["swizzle"]}
             for dtype, entry in zip(dtypes, about.tensordesc_meta or [], strict=True)

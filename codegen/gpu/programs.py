@@ -21,7 +21,6 @@ from tsrun.sampling import FAILED, GREEDY_BELOW
 from tsrun.step import SAMPLING_FIELDS, SEQUENCE_FIELDS
 
 POINTERS = {"bf16": "*bf16", "f16": "*fp16", "f32": "*fp32", "i32": "*i32"}
-PREFETCH_PIECE = 16 * 1024
 ENDLESS = 2**31 - 1  # rows of the cache's tensor map: pages are committed as they are used
 
 _TEMPLATES = Environment(
@@ -55,14 +54,16 @@ def _source(template: str, name: str, signature: dict[str, str], **values: Any) 
 def _program(spec: Spec, grid: list[int], maps: dict[str, tuple[list[int], list[int]]], **values: Any) -> Program:
     """`maps` gives the box, and the rows, columns and stride, of each operand that is read through a tensor map."""
     schedule = spec.schedule
-    names = [*parameter_names(spec), *["feed"] * ("tokens" in spec.parameters), *["later"] * bool(values.get("ahead"))]
+    names = [*parameter_names(spec), *["feed"] * ("tokens" in spec.parameters)]
     signature = {name: POINTERS[getattr(spec.types.get(name), "dtype", "i32")] for name in names}
     if "scratch" in signature:
         signature["scratch"] = "*fp32"
     signature |= {name: f"tensordesc<{signature[name][1:]}{box}>" for name, (box, _) in maps.items()}
     source = _source(schedule.algorithm, spec.kernel.title, signature, schedule=schedule, **values)
     shapes = {name: shape for name, (_, shape) in maps.items()}
-    return Program(spec.kernel.title, source, signature, schedule.warps, schedule.stages or 1, str(schedule), grid, shapes)
+    return Program(
+        spec.kernel.title, source, signature, schedule.warps, schedule.stages or 1, str(schedule), grid, shapes
+    )
 
 
 def _branches(spec: Spec, parts: int = 1) -> tuple[list[dict[str, Any]], int]:
@@ -84,23 +85,18 @@ def _branches(spec: Spec, parts: int = 1) -> tuple[list[dict[str, Any]], int]:
     return branches, tiles
 
 
-def _ahead(spec: Spec, programs: int, later_bytes: int) -> dict[str, int] | None:
-    pieces = min(spec.schedule.prefetch * 1024, later_bytes) // (programs * PREFETCH_PIECE)
-    return {"programs": programs, "pieces": pieces, "piece_bytes": PREFETCH_PIECE} if pieces else None
-
-
 def _rows(spec: Spec, rows: int) -> Program:
     branches, tiles = _branches(spec)
     return _program(spec, [ceil_div(rows, spec.schedule.m), tiles, 1], {}, branches=branches)
 
 
-def _matmul(spec: Spec, rows: int, target: Gpu, later_bytes: int) -> Program:
+def _matmul(spec: Spec, rows: int, target: Gpu) -> Program:
     schedule, (x, name) = spec.schedule, spec.anchor.inputs[:2]
     weight, halved = spec.type(name, Weight), schedule.n > 128
     height, depth = weight.shape
     stride = weight.layout.offset(1, 0, depth)
     branches, tiles = _branches(spec, 1 + halved)
-    shared = {"branches": branches, "tiles": tiles, "weight": name, "depth": depth}
+    shared: dict[str, Any] = {"branches": branches, "tiles": tiles, "weight": name, "depth": depth}
     if schedule.algorithm == "gemm":
         maps = {
             x: ([schedule.m, schedule.k], [rows, depth, spec.type(x, Tensor).stride]),
@@ -108,7 +104,9 @@ def _matmul(spec: Spec, rows: int, target: Gpu, later_bytes: int) -> Program:
         }
         programs = ceil_div(rows, schedule.m) * tiles
         grid = [min(programs, schedule.resident * target.multiprocessors or programs), 1, 1]
-        return _program(spec, grid, maps, x=x, band=(2048 if depth <= 4096 else 1024) // schedule.m, halved=halved, **shared)
+        return _program(
+            spec, grid, maps, x=x, band=(2048 if depth <= 4096 else 1024) // schedule.m, halved=halved, **shared
+        )
     norm, chunk = spec.prologue, schedule.warps * 32 * 16 // ITEM_BYTES[weight.dtype]  # 16 bytes a thread
     return _program(
         *(spec, [tiles, 1, 1], {}),
@@ -118,12 +116,11 @@ def _matmul(spec: Spec, rows: int, target: Gpu, later_bytes: int) -> Program:
         chunk=chunk,
         parts=range(0, depth, chunk),
         weight_stride=stride,
-        ahead=_ahead(spec, min(tiles, target.multiprocessors), later_bytes),
         **shared,
     )
 
 
-def _attention(spec: Spec, rows: int, later_bytes: int) -> list[Program]:
+def _attention(spec: Spec, rows: int) -> list[Program]:
     schedule, op = spec.schedule, expect(spec.anchor.op, PagedAttention)
     queries, keys, values, out = spec.anchor.inputs + spec.anchor.outputs
     q, kind = spec.type(queries, Tensor), spec.type(keys, Cache)
@@ -143,22 +140,21 @@ def _attention(spec: Spec, rows: int, later_bytes: int) -> list[Program]:
     if not schedule.splits:
         pages = ([schedule.n, width], [ENDLESS, kind.depth, kind.depth])
         return [_program(spec, [kind.heads, tiles, 1], {keys: pages, values: pages}, **shared)]
-    ahead = _ahead(spec, kind.heads * schedule.splits, later_bytes)
-    split = _program(spec, [kind.heads, schedule.splits, tiles], {}, ahead=ahead, **shared)
+    split = _program(spec, [kind.heads, schedule.splits, tiles], {}, **shared)
     signature = {"count": "*i32", "positions": "*i32", "scratch": "*fp32", out: split.signature[out]}
     source = _source("combine", "combine", signature, schedule=schedule, **shared)
     warps = max(1, min(4, schedule.splits * width // 1024))
     return [split, Program("combine", source, signature, warps, 1, "", [kind.heads * group, rows, 1])]
 
 
-def render(spec: Spec, rows: int, target: Gpu, later_bytes: int) -> list[Program]:
+def render(spec: Spec, rows: int, target: Gpu) -> list[Program]:
     """The launches of one kernel of the graph, for at most `rows` rows."""
     match spec.schedule.algorithm:
         case "rows":
             return [_rows(spec, rows)]
         case "gemv" | "gemm":
-            return [_matmul(spec, rows, target, later_bytes)]
-    return _attention(spec, rows, later_bytes)
+            return [_matmul(spec, rows, target)]
+    return _attention(spec, rows)
 
 
 def sampler(logits: Tensor, sampled: int, rows: int) -> list[Program]:

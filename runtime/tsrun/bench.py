@@ -27,6 +27,8 @@ def _once(model: Model, prompts: list[list[int]], options: Options) -> tuple[flo
 
 def bench(model: Model, prompt_tokens: int, gen_tokens: int, batch: int, repeats: int) -> dict[str, Any]:
     """Medians of `repeats` runs on random prompts, after one run that warms the caches."""
+    if min(prompt_tokens, gen_tokens, batch, repeats) < 1:
+        raise RequestError("the numbers of tokens, the batch and the repeats must each be 1 or more.")
     if prompt_tokens + gen_tokens >= model.info["max_context"]:
         raise RequestError(f"the context holds {model.info['max_context']} tokens. Ask for fewer.")
     rng, ids = random.Random(0), range(model.info["sampled_vocabulary"])

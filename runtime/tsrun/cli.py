@@ -1,40 +1,30 @@
-"""The `tsrun` command."""
+"""The `tsrun` command. It uses argparse, as importing typer would be a third of the time to the first token."""
 
 import json
 import os
 import sys
-from collections.abc import Iterable
-from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
-
-from typer import Argument, Context, Option
+from argparse import ArgumentParser, Namespace
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any
 
 import tsrun
 from tsrun import console
 from tsrun.sampling import RANGES
 
 if TYPE_CHECKING:
-    from tsrun.model import Generation
-
-app = console.new_app("Run a model that tscompile built.")
-
-ArtifactPath = Annotated[Path, Argument(help="A .tsa file.")]
-Device = Annotated[str | None, Option(help="cpu, cuda, cuda:N or a target's name. Default: the first that runs here.")]
-Threads = Annotated[int | None, Option(help="CPU threads. Default: one a core.")]
-System = Annotated[str | None, Option(help="A system message.")]
-MaxTokens = Annotated[int | None, Option(help="The most tokens to generate. Default: until the context is full.")]
-Stop = Annotated[list[str] | None, Option(help="End before this text. Repeatable.")]
-SAMPLING = "Sampling (the checkpoint's own settings by default)"
-Number = Annotated[float | None, Option(rich_help_panel=SAMPLING)]
-Whole = Annotated[int | None, Option(rich_help_panel=SAMPLING)]
+    from tsrun.model import Generation, Model
 
 
-def _options(context: Context) -> Any:
-    return {name: context.params[name] for name in (*RANGES, "max_tokens", "seed", "stop")}
+def _load(given: Namespace) -> "Model":
+    return tsrun.load(given.artifact, device=given.device, threads=given.threads)
 
 
-def _opening(system: str | None) -> list[dict[str, Any]]:
-    return [] if system is None else [{"role": "system", "content": system}]
+def _options(given: Namespace) -> Any:
+    return {name: getattr(given, name) for name in (*RANGES, "max_tokens", "seed", "stop")}
+
+
+def _opening(given: Namespace) -> list[dict[str, Any]]:
+    return [] if given.system is None else [{"role": "system", "content": given.system}]
 
 
 def _show(pieces: "Iterable[Generation]") -> str:
@@ -48,56 +38,21 @@ def _show(pieces: "Iterable[Generation]") -> str:
     return "".join(text)
 
 
-@app.command()
-def generate(
-    context: Context,
-    artifact: ArtifactPath,
-    prompt: Annotated[str, Argument(help="The text, or - to read it from standard input.")],
-    raw: Annotated[bool, Option("--raw", help="Continue the text, with no chat template.")] = False,
-    system: System = None,
-    max_tokens: MaxTokens = None,
-    stop: Stop = None,
-    temperature: Number = None,
-    top_k: Whole = None,
-    top_p: Number = None,
-    min_p: Number = None,
-    repetition_penalty: Number = None,
-    presence_penalty: Number = None,
-    frequency_penalty: Number = None,
-    seed: Whole = None,
-    device: Device = None,
-    threads: Threads = None,
-) -> None:
+def generate(given: Namespace) -> None:
     """Answer one prompt."""
-    if raw and system is not None:
+    if given.raw and given.system is not None:
         raise tsrun.RequestError("--system needs the chat template, which --raw turns off. Give only one of them.")
-    text = sys.stdin.buffer.read().decode("utf-8-sig", "surrogateescape") if prompt == "-" else prompt
-    model = tsrun.load(artifact, device=device, threads=threads)
-    _show(model.stream(text if raw else [*_opening(system), {"role": "user", "content": text}], **_options(context)))
+    text = sys.stdin.buffer.read().decode("utf-8-sig", "surrogateescape") if given.prompt == "-" else given.prompt
+    prompt = text if given.raw else [*_opening(given), {"role": "user", "content": text}]
+    with _load(given) as model:
+        _show(model.stream(prompt, **_options(given)))
 
 
-@app.command()
-def chat(
-    context: Context,
-    artifact: ArtifactPath,
-    system: System = None,
-    max_tokens: MaxTokens = None,
-    stop: Stop = None,
-    temperature: Number = None,
-    top_k: Whole = None,
-    top_p: Number = None,
-    min_p: Number = None,
-    repetition_penalty: Number = None,
-    presence_penalty: Number = None,
-    frequency_penalty: Number = None,
-    seed: Whole = None,
-    device: Device = None,
-    threads: Threads = None,
-) -> None:
+def chat(given: Namespace) -> None:
     """Talk to the model, one line a turn. /clear starts again; /exit or Ctrl-D ends."""
-    model = tsrun.load(artifact, device=device, threads=threads)
-    model.sequence([{"role": "user", "content": "?"}], _options(context))  # refuses before anything is typed
-    messages, interactive = _opening(system), sys.stdin.isatty()
+    model, options = _load(given), _options(given)
+    model.sequence([{"role": "user", "content": "?"}], options)  # refuses before anything is typed
+    messages, interactive = _opening(given), sys.stdin.isatty()
     if interactive:
         import readline  # noqa: F401  (gives `input` line editing)
     while True:
@@ -108,40 +63,67 @@ def chat(
         if line == "/exit":
             return
         if line == "/clear":
-            messages = _opening(system)
+            messages = _opening(given)
         elif line:
             asked = [*messages, {"role": "user", "content": line}]
             try:
-                messages = [*asked, {"role": "assistant", "content": _show(model.stream(asked, **_options(context)))}]
+                messages = [*asked, {"role": "assistant", "content": _show(model.stream(asked, **options))}]
             except (tsrun.RequestError, KeyboardInterrupt) as error:
                 if not interactive:
                     raise
                 print(f"{str(error) or 'Interrupted.'} That turn was dropped; /clear starts again.", file=sys.stderr)
 
 
-@app.command()
-def bench(
-    artifact: ArtifactPath,
-    prompt_tokens: Annotated[int, Option(min=1)] = 512,
-    gen_tokens: Annotated[int, Option(min=1)] = 128,
-    batch: Annotated[int, Option(min=1, help="Sequences at once.")] = 1,
-    repeats: Annotated[int, Option(min=1)] = 3,
-    as_json: Annotated[bool, Option("--json")] = False,
-    device: Device = None,
-    threads: Threads = None,
-) -> None:
+def bench(given: Namespace) -> None:
     """Time prefill and decode on random tokens."""
     from tsrun.bench import bench as measure
 
-    result = measure(tsrun.load(artifact, device=device, threads=threads), prompt_tokens, gen_tokens, batch, repeats)
+    with _load(given) as model:
+        result = measure(model, given.prompt_tokens, given.gen_tokens, given.batch, given.repeats)
     report = (
         "target {target}, batch {batch}\n"
         "prefill {prompt_tokens} tokens: {prefill_ms:.2f} ms, {prefill_tokens_per_s:,.0f} tokens/s\n"
         "decode {gen_tokens} tokens: {decode_ms_per_token:.3f} ms each, {decode_tokens_per_s:,.1f} tokens/s"
     )
-    print(json.dumps(result) if as_json else report.format(**result))
+    print(json.dumps(result) if given.json else report.format(**result))
+
+
+def _add_generation_options(parser: ArgumentParser) -> None:
+    parser.add_argument("--system", metavar="TEXT", help="a system message")
+    parser.add_argument("--max-tokens", type=int, metavar="N", help="default: until the context is full")
+    parser.add_argument("--stop", action="append", metavar="TEXT", help="end before this text; repeatable")
+    sampling = parser.add_argument_group("sampling", "The checkpoint's own settings are the defaults.")
+    for name, (low, high) in RANGES.items():
+        kind = int if name == "top_k" else float
+        sampling.add_argument(f"--{name.replace('_', '-')}", type=kind, metavar="N", help=f"from {low} to {high}")
+    sampling.add_argument("--seed", type=int, metavar="N", help="makes sampling repeat")
+
+
+def _parser() -> ArgumentParser:
+    root = ArgumentParser(prog="tsrun", description="Run a model that tscompile built.")
+    commands = root.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(function: Callable[[Namespace], None]) -> ArgumentParser:
+        parser = commands.add_parser(function.__name__, help=function.__doc__, description=function.__doc__)
+        parser.set_defaults(command=function)
+        parser.add_argument("artifact", help="a .tsa file")
+        parser.add_argument("--device", help="cpu, cuda, cuda:N or a target's name; default: the first that runs here")
+        parser.add_argument("--threads", type=int, metavar="N", help="for a CPU target; default: one a core")
+        return parser
+
+    parser = command(generate)
+    parser.add_argument("prompt", help="the text, or - to read it from standard input")
+    parser.add_argument("--raw", action="store_true", help="continue the text, with no chat template")
+    _add_generation_options(parser)
+    _add_generation_options(command(chat))
+    parser = command(bench)
+    for name, default in (("--prompt-tokens", 512), ("--gen-tokens", 128), ("--batch", 1), ("--repeats", 3)):
+        parser.add_argument(name, type=int, default=default, metavar="N", help=f"default: {default}")
+    parser.add_argument("--json", action="store_true", help="print JSON")
+    return root
 
 
 def main() -> None:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # numpy would start a thread a core, and tsrun uses no BLAS
-    console.run(app)
+    given = _parser().parse_args()
+    console.run(lambda: given.command(given))

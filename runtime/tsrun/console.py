@@ -1,19 +1,16 @@
 """What the two command lines share."""
 
 import sys
-
-import typer
+from collections.abc import Callable
 
 from tsrun.errors import Error
 
 
-def new_app(summary: str) -> typer.Typer:
-    return typer.Typer(help=summary, add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-
-
-def run(app: typer.Typer) -> None:
+def run(command: Callable[[], object]) -> None:
     """Runs a command. A failure that the user can act on is one message on standard error."""
     try:
-        app()
+        command()
     except (Error, OSError) as error:
         sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)

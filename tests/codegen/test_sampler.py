@@ -30,7 +30,9 @@ def expected_probabilities(logits, how, prompt, generated=()):
     scores = (scores - how.frequency_penalty * counts - how.presence_penalty * (counts > 0)) / (how.temperature or 1)
     if how.top_k:
         scores = transformers.TopKLogitsWarper(how.top_k)(history, scores)
-    scores = transformers.MinPLogitsWarper(how.min_p)(history, transformers.TopPLogitsWarper(how.top_p)(history, scores))
+    scores = transformers.MinPLogitsWarper(how.min_p)(
+        history, transformers.TopPLogitsWarper(how.top_p)(history, scores)
+    )
     return scores[0].softmax(0).numpy()
 
 

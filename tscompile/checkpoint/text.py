@@ -41,7 +41,7 @@ def _optional(path: Path) -> Config:
 
 
 def _tokenizer(path: Path, settings: Config) -> Any:
-    description = read_json(path) | {"truncation": None, "padding": None}
+    description: dict[str, Any] = read_json(path) | {"truncation": None, "padding": None}
     try:
         if description.get("normalizer") is None:  # the flag changes nothing then, and markers must match unnormalized
             for token in description.get("added_tokens", []):
@@ -91,7 +91,9 @@ def _eos_ids(config: Config) -> list[int]:
 def _sampling(generation: Config) -> dict[str, Any]:
     """As in transformers, a checkpoint that does not say `do_sample` is greedy."""
     generation.only(OTHER_DECODING)
-    settings = {"temperature": 1.0} | {name: generation.get(name) for name in RANGES if generation.get(name) is not None}
+    settings = {"temperature": 1.0} | {
+        name: generation.get(name) for name in RANGES if generation.get(name) is not None
+    }
     if not generation.flag("do_sample", False):
         settings["temperature"] = 0.0
     if settings.get("top_k") == -1:  # vLLM's spelling of "off"
@@ -111,7 +113,10 @@ def read_text(folder: Path, config: Config, vocabulary: int) -> Text:
     if (path := folder / "tokenizer.json").exists():
         tokenizer = _tokenizer(path, settings)
         source, vocabulary = tokenizer.to_str().encode(), min(vocabulary, max(tokenizer.get_vocab().values()) + 1)
-        if "eos_token" in chat["variables"] and (eos := tokenizer.token_to_id(chat["variables"]["eos_token"])) is not None:
+        if (
+            "eos_token" in chat["variables"]
+            and (eos := tokenizer.token_to_id(chat["variables"]["eos_token"])) is not None
+        ):
             eos_ids.add(eos)
     else:
         log.warning("The checkpoint has no tokenizer.json, so the artifact takes only token ids.")

@@ -25,10 +25,15 @@ def _decoder(
     """The numbers are the family's defaults, for settings that the configuration leaves out."""
     config, model = net.config, net.prefix("model.")
     hidden, heads = config.integer("hidden_size", 4096), config.integer("num_attention_heads", 32)
-    kv_heads = config.integer("num_key_value_heads", heads if "num_key_value_heads" in config.values else kv_heads or heads)
+    kv_heads = config.integer(
+        "num_key_value_heads", heads if "num_key_value_heads" in config.values else kv_heads or heads
+    )
     if heads % kv_heads:
         config.refuse("num_key_value_heads", f"it must divide the {heads} attention heads")
-    head_dim, inner = config.integer("head_dim", head_dim or hidden // heads), config.integer("intermediate_size", inner)
+    head_dim, inner = (
+        config.integer("head_dim", head_dim or hidden // heads),
+        config.integer("intermediate_size", inner),
+    )
     epsilon, rope = config.number("rms_norm_eps", 1e-6), read_rope(net, head_dim, positions)
     activation = Activation(config.choice("hidden_act", ACTIVATIONS, "silu"))
 

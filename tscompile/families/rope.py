@@ -69,7 +69,9 @@ def _yarn(rope: _Unscaled) -> Scaled:
     stretched = ((torch.arange(pairs) - low) / (high - low or 0.001)).clamp(0, 1)
     strengths = [settings.number(name) for name in ("mscale", "mscale_all_dim") if settings.get(name)]
     implied = gain(strengths[0]) / gain(strengths[1]) if len(strengths) == 2 else gain(1)
-    return torch.lerp(rope.frequencies, rope.frequencies / factor, stretched), settings.number("attention_factor", implied)
+    return torch.lerp(rope.frequencies, rope.frequencies / factor, stretched), settings.number(
+        "attention_factor", implied
+    )
 
 
 def _longrope(rope: _Unscaled) -> Scaled:

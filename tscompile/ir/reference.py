@@ -20,6 +20,10 @@ ACTIVATIONS: dict[ops.ActivationKind, Callable[[torch.Tensor], torch.Tensor]] = 
 }
 
 
+def _heads(x: torch.Tensor, size: int) -> torch.Tensor:
+    return torch.unflatten(x, 1, (-1, size))
+
+
 def _turn(x: torch.Tensor, turns: torch.Tensor) -> torch.Tensor:
     """Multiplies the column pairs of [rows, heads, 2n] by complex [rows, n]."""
     return torch.view_as_real(torch.complex(x[..., 0::2], x[..., 1::2]) * turns[:, None]).flatten(-2)
@@ -30,7 +34,7 @@ def _rope(op: ops.Rope, x: torch.Tensor, positions: torch.Tensor) -> torch.Tenso
     order = torch.arange(2 * len(op.frequencies))
     if not op.paired:
         order = order.view(2, -1).T.flatten()
-    heads = x.unflatten(1, (-1, op.head_dim)).clone()
+    heads = _heads(x, op.head_dim).clone()
     heads[..., order] = _turn(heads[..., order], op.gain * torch.complex(angles.cos(), angles.sin()))
     return heads.flatten(1)
 
@@ -62,7 +66,7 @@ class Evaluator:
             case ops.Linear(sections):
                 return tuple(torch.split(functional.linear(x, *rest), list(sections), 1))
             case ops.Norm(span, epsilon, centred):
-                groups = x.unflatten(1, (-1, span))
+                groups = _heads(x, span)
                 groups = groups - groups.mean(2, keepdim=True) if centred else groups
                 return (functional.rms_norm(groups, (span,), rest[0], epsilon) + sum(rest[1:])).flatten(1)
             case ops.Add():
@@ -80,9 +84,9 @@ class Evaluator:
                 return torch.where(torch.arange(angles.shape[1]) % 2 == 0, angles.cos(), angles.sin()) * rest[1]
             case ops.Rotate():
                 turns = torch.complex(rest[0][:, 0::2], rest[0][:, 1::2])
-                return _turn(x.unflatten(1, (-1, rest[0].shape[1])), turns).flatten(1)
+                return _turn(_heads(x, rest[0].shape[1]), turns).flatten(1)
             case ops.RepeatHeads(head_dim, times):
-                return x.unflatten(1, (-1, head_dim)).repeat_interleave(times, 1).flatten(1)
+                return _heads(x, head_dim).repeat_interleave(times, 1).flatten(1)
             case ops.CacheWrite():
                 return self._remember(node.outputs[0], x, step)
             case ops.Attention(head_dim, scale, window):
@@ -109,7 +113,7 @@ def _attend(
         slots = torch.tensor(step.pages)[first_page + seen // size] * size + seen % size
         age = seen[end - count :, None] - seen
         rows = (q[first_row : first_row + count], k[slots], v[slots])
-        query, key, value = (part.unflatten(1, (-1, head_dim)).transpose(0, 1) for part in rows)
+        query, key, value = (_heads(part, head_dim).transpose(0, 1) for part in rows)
         visible = (age >= 0) & (age < (window or end))
         heads = functional.scaled_dot_product_attention(query, key, value, visible, scale=scale, enable_gqa=True)
         results.append(heads.transpose(0, 1).flatten(1))

@@ -16,7 +16,7 @@ class Schedule:
     stages: int = 0  # software pipeline depth
     splits: int = 0  # the most parts that a context is cut into
     resident: int = 0  # programs on each multiprocessor that loop over the tiles; 0 gives each tile its own
-    prefetch: int = 0  # KiB of later weights to request into the cache
+    prefetch: int = 0  # KiB by which a CPU requests weights ahead of their use
 
     def __str__(self) -> str:
         numbers = ((item.name, getattr(self, item.name)) for item in fields(self)[1:])

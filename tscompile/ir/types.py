@@ -72,7 +72,7 @@ class Index:
 class Weight:
     shape: tuple[int, ...]
     dtype: DType
-    layout: Panels = Panels()  # noqa: RUF009
+    layout: Panels = Panels()
 
     @property
     def bytes(self) -> int:

@@ -22,7 +22,7 @@ def materialise(source: Constant, read: Reader) -> torch.Tensor:
             tensors = [materialise(part, read) for part in parts]
             return torch.stack(tensors, 1).flatten(0, 1) if interleaved else torch.cat(tensors)
         case Permuted(inner, order):
-            return materialise(inner, read).unflatten(0, (-1, len(order)))[:, list(order)].flatten(0, 1)
+            return torch.unflatten(materialise(inner, read), 0, (-1, len(order)))[:, list(order)].flatten(0, 1)
 
 
 def pack(tensor: torch.Tensor, kind: Weight) -> torch.Tensor:

@@ -40,9 +40,8 @@ def default_threads() -> int:
 
 def _load_library(artifact: Artifact, member: str) -> ctypes.CDLL:
     """Loads code from memory, once a process. The descriptor stays open, as the loader knows a library by its path."""
-    digest = artifact.manifest["sha256"][member]
+    code, digest = artifact.read(member), artifact.manifest["sha256"][member]
     if digest not in _libraries:
-        code = artifact.read(member)
         with open(os.memfd_create("tsrun-kernels"), "wb", closefd=False) as file:
             file.write(code)
             file.flush()

@@ -21,7 +21,7 @@ def distribution(logits: NDArray[np.float32], how: Sampling) -> NDArray[np.float
         total = float(weights.sum())
         # Tokens under this weight cannot add up to the dropped share, so they need no sorting.
         ranked = np.sort(weights[weights >= (1 - how.top_p) * total / len(weights) / 2])[::-1]
-        last = np.searchsorted(ranked.cumsum(dtype=np.float64), how.top_p * total)
+        last = int(np.searchsorted(ranked.cumsum(dtype=np.float64), how.top_p * total))
         floor = max(floor, ranked[min(last, len(ranked) - 1)])
     return weights * (weights >= floor) if floor else weights
 

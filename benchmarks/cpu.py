@@ -1,0 +1,70 @@
+"""tsrun beside its peers on the CPU. Run it on an idle machine, and read the ratios."""
+
+import argparse
+import ctypes
+import os
+import subprocess
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+from engines import ENGINES, THREADS
+from measure import TSCOMPILE, command_start, engine_start, interleaved, prompt, report
+
+
+def reads_per_second(memory, passes=32):
+    """How often all threads together can read `memory`, with the C library's vectorised search for a byte."""
+    search, parts = ctypes.CDLL(None).memchr, np.array_split(memory, THREADS)
+
+    def read(part):
+        for _ in range(passes):
+            search(ctypes.c_void_p(part.ctypes.data), 0, ctypes.c_size_t(len(part)))
+
+    with ThreadPoolExecutor(THREADS) as pool:
+        start = time.perf_counter()
+        list(pool.map(read, parts))
+        return passes / (time.perf_counter() - start)
+
+
+def build(model, artifact, cache):
+    start = time.perf_counter()
+    command, environment = [*TSCOMPILE, "build", model, "-o", artifact], os.environ | {"TSCOMPILE_CACHE": cache}
+    subprocess.run(command, env=environment, check=True, capture_output=True)
+    return time.perf_counter() - start
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--peer", action="append", default=[], metavar="ENGINE=PATH", help=", ".join(ENGINES))
+    parser.add_argument("--rounds", type=int, default=7)
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        artifact = f"{folder}/model.tsa"
+        cold, warm = (build(options.model, artifact, f"{folder}/cache") for _ in range(2))
+        print(f"build: {cold:.1f} s with a cold kernel cache, {warm:.1f} s with a warm one")
+        places = {"tsrun": ("tsrun", artifact)}
+        for name, path in (peer.split("=", 1) for peer in options.peer):
+            places[f"{name} {Path(path).name[:14]}"] = (name, path)
+
+        starts = {"tsrun generate, with chat": partial(command_start, artifact)}
+        starts |= {label: partial(engine_start, *place) for label, place in places.items()}
+        report("process start to first token, s", interleaved(starts, options.rounds))
+
+        engines = {label: ENGINES[name](path) for label, (name, path) in places.items()}
+        cases = {label: lambda e=engine: 512 / e.time(prompt(512), 0)[0] for label, engine in engines.items()}
+        report("prefill of 512 tokens, tokens/s", interleaved(cases, options.rounds))
+        weights = np.ones(engines["tsrun"].model.engine.device.weight_bytes, np.uint8)
+        for context in (1, 2048):
+            cases = {
+                label: lambda e=engine, n=context: 1 / e.time(prompt(n), 48)[1] for label, engine in engines.items()
+            }
+            cases["reading the weights alone"] = partial(reads_per_second, weights)
+            report(f"decode after {context} tokens, tokens/s", interleaved(cases, options.rounds))
+
+
+if __name__ == "__main__":
+    main()
