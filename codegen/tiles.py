@@ -83,6 +83,8 @@ class Tiles(ABC):
                 return (operand(0) + operand(1),)
             case ops.Multiply():
                 return (operand(0) * operand(1),)
+            case ops.Scale(factor):
+                return (operand(0) * float(factor),)
             case ops.Activation(kind):
                 return (self._activate(kind, operand(0)),)
             case ops.Unzip():

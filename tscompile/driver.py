@@ -1,72 +1,33 @@
 """A build from end to end: checkpoint, graph, passes, kernels, artifact."""
 
 import itertools
-import math
-import os
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from tscompile import passes
 from tscompile import targets as catalogue
-from tscompile.checkpoint.config import Config, read_json
-from tscompile.checkpoint.source import locate
-from tscompile.checkpoint.tensors import Tensors
-from tscompile.checkpoint.text import read_text
 from tscompile.codegen.backend import Backend
 from tscompile.codegen.cache import replacing
 from tscompile.codegen.cpu import CpuBackend
 from tscompile.codegen.gpu.backend import GpuBackend
 from tscompile.errors import BuildError
-from tscompile.families import read_model
+from tscompile.frontend import PathLike, Source, read_source
 from tscompile.ir.constants import Constant, Literal
 from tscompile.ir.graph import Graph, MemoryPlan
 from tscompile.ir.ops import Norm, expect
 from tscompile.ir.printer import show
-from tscompile.ir.types import Tensor, Weight
+from tscompile.ir.quantized import Data
+from tscompile.ir.types import Weight
 from tscompile.ir.weights import materialise, pack
 from tscompile.progress import bar
 from tscompile.targets import MAX_SEQUENCES, Cpu, Gpu, Target
 from tscompile.writer import ArtifactWriter, to_json
-from tsrun.schema import FORMAT_VERSION, TOKENIZER, Bucket, Fill, ModelInfo, Plan, TargetEntry, WeightEntry
-
-PathLike = str | os.PathLike[str]
-
-
-@dataclass(frozen=True)
-class Source:
-    """A model as the front end hands it over. It has no tensors when its weights are to be random."""
-
-    info: ModelInfo
-    graph: Graph
-    tensors: Tensors | None
-    tokenizer: bytes | None
-
-
-def read_source(model: PathLike, max_context: int | None, random_weights: bool) -> Source:
-    folder, name = locate(model, weights=not random_weights)
-    config = Config(read_json(folder / "config.json"))
-    tensors = None if random_weights else Tensors(folder)
-    architecture = read_model(config, tensors, max_context)
-    graph = architecture.graph
-    vocabulary = graph.type(graph.result, Tensor).width
-    text = read_text(folder, config, vocabulary)
-    info: ModelInfo = {
-        "name": name,
-        "family": architecture.family,
-        "parameters": sum(math.prod(graph.type(weight, Weight).shape) for weight in graph.constants),
-        "vocabulary": vocabulary,
-        "sampled_vocabulary": text.sampled_vocabulary,
-        "max_context": architecture.max_context,
-        "eos_ids": text.eos_ids,
-        "sampling": text.sampling,
-        "chat": text.chat,
-        "random_weights": random_weights,
-    }
-    return Source(info, graph, tensors, text.tokenizer)
+from tsrun.schema import FORMAT_VERSION, TOKENIZER, Bucket, Fill, Plan, TargetEntry, WeightEntry
 
 
 def _dumper(folder: Path | None, first: int) -> passes.Observer | None:
@@ -128,6 +89,11 @@ def write_artifact(
     output: Path, source: Source, compilations: list[Compilation], options: dict[str, object], progress: bool
 ) -> None:
     """Weights are read, packed and written one at a time."""
+
+    def read(name: str) -> Data:
+        assert source.tensors
+        return source.tensors.read(name)
+
     stored: dict[tuple[Constant, Weight], str] = {}
     entries: list[TargetEntry] = []
     with replacing(output) as file, ArtifactWriter(file) as writer:
@@ -168,7 +134,7 @@ def write_artifact(
         with bar("Writing weights", progress) as report:
             done, total = 0, sum(kind.bytes for _, kind in stored)
             for (constant, kind), member in stored.items():
-                packed = pack(materialise(constant, lambda name: expect(source.tensors, Tensors).read(name)), kind)
+                packed = pack(materialise(constant, read), kind)
                 writer.add(member, packed.view(torch.uint8).numpy().data)
                 report(done := done + kind.bytes, total)
         writer.finish(
@@ -202,6 +168,7 @@ def build(
     schedules: PathLike | None = None,
     dump_ir: PathLike | None = None,
     progress: bool = False,
+    **reading: Any,
 ) -> Path:
     """Compiles `model`, a Hub id or a folder, and returns the artifact's path. The options are those of the command."""
     for option, value, least in (("max_context", max_context, 2), ("fusion_depth", fusion_depth, 0)):
@@ -210,7 +177,7 @@ def build(
     names = {catalogue.find(name).name for name in ([targets] if isinstance(targets, str) else targets or ["host"])}
     measured = catalogue.read_schedules(Path(schedules)) if schedules else {}
     path = _check_output(Path(output)) if output else None
-    source = read_source(model, max_context, random_weights)
+    source = read_source(model, max_context, random_weights, **reading)
     path = path or _check_output(Path(f"{source.info['name'].rpartition('/')[2]}.tsa"))
     compilations = []
     for target in (target for target in catalogue.TARGETS.values() if target.name in names):

@@ -16,8 +16,9 @@ from pathlib import Path
 
 from tscompile import targets
 from tscompile.codegen.cache import replacing
-from tscompile.driver import Compilation, PathLike, read_source, write_artifact
+from tscompile.driver import Compilation, write_artifact
 from tscompile.errors import BuildError
+from tscompile.frontend import PathLike, read_source
 from tscompile.ir.graph import Graph
 from tscompile.ir.ops import expect
 from tscompile.ir.schedule import Schedule

@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tscompile import BuildError
-from tscompile.driver import read_source
+from tscompile.frontend import read_source
 from tscompile.ir.reference import Evaluator
 from tscompile.verify import reference_logits
 from tsrun.sampling import Sampling

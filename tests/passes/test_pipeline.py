@@ -4,7 +4,7 @@ import pytest
 import tiny
 
 from tscompile import passes
-from tscompile.driver import read_source
+from tscompile.frontend import read_source
 from tscompile.ir.reference import Evaluator
 from tscompile.ir.types import ITEM_BYTES, Tensor
 from tscompile.passes.schedule import row_limit

@@ -1,6 +1,7 @@
 """The tensors of a safetensors checkpoint. Opening one reads only the headers."""
 
 import re
+from abc import ABC, abstractmethod
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ from safetensors import SafetensorError, safe_open
 
 from tscompile.checkpoint.config import Config, read_json
 from tscompile.errors import CheckpointError
+from tscompile.ir.quantized import Data
 from tscompile.ir.types import DType, Weight
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -36,7 +38,29 @@ def _open(path: Path) -> Any:
         raise CheckpointError(f"{path} is truncated or damaged ({error}). Download it again.") from None
 
 
-class Tensors:
+class Tensors(ABC):
+    """Named tensors, read one at a time. A wrapper may show tensors that it derives from those of another source."""
+
+    @property
+    @abstractmethod
+    def names(self) -> list[str]: ...
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.names
+
+    @abstractmethod
+    def type(self, name: str, shape: tuple[int, ...]) -> Weight:
+        """The type of a tensor that the configuration says has `shape`."""
+
+    @abstractmethod
+    def read(self, name: str) -> Data: ...
+
+    def column_order(self, name: str) -> tuple[int, ...] | None:
+        """If `read` gives a matrix's columns in another order than the model's: the model's column for each."""
+        return None
+
+
+class Safetensors(Tensors):
     def __init__(self, folder: Path) -> None:
         shards = indexed_shards(folder) if (folder / INDEX).exists() and not (folder / SINGLE).exists() else {}
         self._places: dict[str, tuple[Path, str]] = {}
@@ -61,7 +85,6 @@ class Tensors:
         return name in self._places
 
     def type(self, name: str, shape: tuple[int, ...]) -> Weight:
-        """The type of a tensor that the configuration says has `shape`."""
         if name not in self:
             raise CheckpointError(f"the checkpoint lacks {name}, which config.json calls for. Check that they match.")
         dtype, found = self._headers[name]

@@ -1,6 +1,7 @@
 """The pieces that families are written with."""
 
 import re
+from dataclasses import replace
 
 import torch
 
@@ -8,8 +9,9 @@ from tscompile.checkpoint.config import Config
 from tscompile.checkpoint.tensors import Tensors
 from tscompile.errors import BuildError, CheckpointError
 from tscompile.ir import ops
-from tscompile.ir.constants import Stored
+from tscompile.ir.constants import Literal, Stored
 from tscompile.ir.graph import Builder
+from tscompile.ir.quantized import as_float
 from tscompile.ir.types import DType, Weight
 
 ACTIVATIONS: dict[str, ops.ActivationKind] = {
@@ -30,6 +32,7 @@ class Network(Builder):
         self.config, self.tensors = config, tensors
         self.asked_context, self.max_context = max_context, 0
         self._claimed: set[str] = set()
+        self._reordered: dict[tuple[str, tuple[int, ...]], str] = {}
 
     def limit_context(self, most: int, default: int | None = None) -> None:
         if (self.asked_context or 0) > most:
@@ -48,13 +51,19 @@ class Network(Builder):
     def weight(self, name: str, *shape: int, transposed: bool = False) -> str:
         self._claimed.add(name)
         if self.tensors:
-            dtype = self.tensors.type(name, shape[::-1] if transposed else shape).dtype
+            kind = replace(self.tensors.type(name, shape[::-1] if transposed else shape), shape=shape)
         else:
             dtype = self.config.choice("dtype" if self.config.get("dtype") else "torch_dtype", CONFIG_DTYPES, "float32")
-        return self.constant(Stored(name, transposed), Weight(shape, dtype))
+            kind = Weight(shape, dtype)
+        return self.constant(Stored(name, transposed), kind)
 
     def linears(self, x: str, name: str, widths: tuple[int, ...], bias: bool, transposed: bool) -> tuple[str, ...]:
         weight = self.weight(f"{name}.weight", sum(widths), self.width(x), transposed=transposed)
+        if order := self.tensors and self.tensors.column_order(f"{name}.weight"):
+            if (x, order) not in self._reordered:
+                columns = self.constant(Literal(order), Weight((len(order),), "f32"))
+                self._reordered[x, order] = self(ops.TakeColumns(), x, columns)
+            x = self._reordered[x, order]
         return self.emit(ops.Linear(widths), x, weight, *([self.weight(f"{name}.bias", sum(widths))] if bias else []))
 
     def linear(self, x: str, name: str, width: int, bias: bool, transposed: bool = False) -> str:
@@ -83,7 +92,9 @@ class Network(Builder):
         if self.tensors and name in self.tensors:
             self._claimed.add(name)
             twin = ops.expect(self.constants[embedding], Stored).name
-            if self.tensors.type(name, table.shape) != table or not torch.equal(*map(self.tensors.read, (name, twin))):
+            if self.tensors.type(name, table.shape) != table or not torch.equal(
+                *(as_float(self.tensors.read(key)) for key in (name, twin))
+            ):
                 raise CheckpointError(
                     f"config.json ties {name} to {twin}, but the checkpoint stores different values for them. "
                     "Set tie_word_embeddings to false to use both."

@@ -102,6 +102,21 @@ class Multiply(Elementwise):
     pass
 
 
+@dataclass(frozen=True)
+class Scale(Elementwise):
+    factor: float
+
+
+@dataclass(frozen=True)
+class TakeColumns(Op):
+    """(x, order): the columns of x in the order that a vector of whole numbers gives."""
+
+    def infer(self, inputs: tuple[Type, ...]) -> tuple[Type, ...]:
+        x = _heads(inputs[0], 1)
+        _vectors(inputs[1:], x.width)
+        return (x,)
+
+
 ActivationKind = Literal["silu", "gelu", "gelu_tanh", "relu"]
 
 

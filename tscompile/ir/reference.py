@@ -8,6 +8,7 @@ from torch.nn import functional
 
 from tscompile.ir import ops
 from tscompile.ir.graph import INPUTS, Graph, Node
+from tscompile.ir.quantized import as_float
 from tscompile.ir.types import Cache
 from tscompile.ir.weights import Reader, materialise
 from tsrun.step import SEQUENCE_FIELDS, Step
@@ -51,7 +52,7 @@ class Evaluator:
         values = {name: torch.tensor(field, dtype=torch.long) for name, field in zip(INPUTS, fields, strict=True)}
         for node in self.graph.leaves():
             inputs = [
-                values[name] if name in values else materialise(self.graph.constants[name], self.read).float()
+                values[name] if name in values else as_float(materialise(self.graph.constants[name], self.read))
                 for name in node.inputs
             ]
             result = self._apply(node, inputs, step)
@@ -73,6 +74,10 @@ class Evaluator:
                 return x + rest[0]
             case ops.Multiply():
                 return x * rest[0]
+            case ops.Scale(factor):
+                return x * factor
+            case ops.TakeColumns():
+                return x[:, rest[0].long()]
             case ops.Activation(kind):
                 return ACTIVATIONS[kind](x)
             case ops.Unzip():

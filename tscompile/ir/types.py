@@ -68,11 +68,33 @@ class Index:
         return f"i32[{self.rows}]"
 
 
+Element = Literal["int4", "int8", "fp4", "fp8"]  # the floats are e2m1 and e4m3
+GROUPS = (128, 64, 32, 16)
+
+
+@dataclass(frozen=True)
+class Quantization:
+    """How a matrix's values are coded. Every row has an f32 scale; `ir/quantized.py` gives the formula."""
+
+    element: Element
+    group: int = 0  # columns that share a further scale: one of GROUPS that divides the row, or 0 for none
+    scale: DType = "f16"  # of the groups' scales
+    zeros: bool = False  # whether each group of an integer format also has a zero point
+
+    @property
+    def bits(self) -> int:
+        return int(self.element[-1])
+
+    def __str__(self) -> str:
+        return self.element + f"/{self.group}:{self.scale}" * bool(self.group) + "+zeros" * self.zeros
+
+
 @dataclass(frozen=True)
 class Weight:
     shape: tuple[int, ...]
-    dtype: DType
+    dtype: DType  # when quantized: that of the model's unquantized tensors
     layout: Panels = Panels()
+    quantization: Quantization | None = None
 
     @property
     def bytes(self) -> int:
@@ -80,7 +102,7 @@ class Weight:
         return rows * columns * ITEM_BYTES[self.dtype]
 
     def __str__(self) -> str:
-        return f"{self.dtype}{list(self.shape)}{self.layout}"
+        return f"{self.quantization or self.dtype}{list(self.shape)}{self.layout}"
 
 
 @dataclass(frozen=True)

@@ -5,28 +5,36 @@ from collections.abc import Callable
 import torch
 
 from tscompile.ir.constants import Constant, Literal, Permuted, Stacked, Stored
-from tscompile.ir.types import DType, Weight
+from tscompile.ir.quantized import Data, as_float, rearrange_rows
+from tscompile.ir.types import Weight
 
-TORCH_DTYPES: dict[DType, torch.dtype] = {"bf16": torch.bfloat16, "f16": torch.float16, "f32": torch.float32}
-
-Reader = Callable[[str], torch.Tensor]
+Reader = Callable[[str], Data]
 
 
-def materialise(source: Constant, read: Reader) -> torch.Tensor:
+def materialise(source: Constant, read: Reader) -> Data:
     match source:
         case Stored(name, transposed):
-            return read(name).T if transposed else read(name)
+            data = read(name)  # quantized data always has a row for each output
+            return data.T if transposed and isinstance(data, torch.Tensor) else data
         case Literal(values):
             return torch.tensor(values, dtype=torch.float32)
         case Stacked(parts, interleaved):
-            tensors = [materialise(part, read) for part in parts]
-            return torch.stack(tensors, 1).flatten(0, 1) if interleaved else torch.cat(tensors)
+
+            def stack(*tensors: torch.Tensor) -> torch.Tensor:
+                return torch.stack(tensors, 1).flatten(0, 1) if interleaved else torch.cat(tensors)
+
+            return rearrange_rows(stack, *(materialise(part, read) for part in parts))
         case Permuted(inner, order):
-            return torch.unflatten(materialise(inner, read), 0, (-1, len(order)))[:, list(order)].flatten(0, 1)
+
+            def permute(tensor: torch.Tensor) -> torch.Tensor:
+                return torch.unflatten(tensor, 0, (-1, len(order)))[:, list(order)].flatten(0, 1)
+
+            return rearrange_rows(permute, materialise(inner, read))
 
 
-def pack(tensor: torch.Tensor, kind: Weight) -> torch.Tensor:
+def pack(data: Data, kind: Weight) -> torch.Tensor:
     """The tensor's elements in the order that `kind.layout.offset` gives."""
+    tensor = data if isinstance(data, torch.Tensor) else as_float(data)
     matrix, layout = tensor.reshape(-1, kind.shape[-1]), kind.layout
     rows, columns = layout.padded(*matrix.shape)
     if (rows, columns) != matrix.shape:

@@ -1,0 +1,1 @@
+"""Quantizing weights, and reading checkpoints that are already quantized."""
