@@ -5,7 +5,7 @@ import logging
 import sys
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option, Typer
 
@@ -31,6 +31,11 @@ def build(
     model: ModelName,
     output: Annotated[Path | None, Option("--output", "-o", help="Default: the model's name, with .tsa.")] = None,
     target: Annotated[list[str] | None, Option(help="See `tscompile targets`. Repeatable. Default: host.")] = None,
+    quant: Annotated[str | None, Option(help="Quantize the weights: int8, int4 or fp8.")] = None,
+    kv_dtype: Annotated[str | None, Option(help="Quantize the KV cache: int8.")] = None,
+    bits: Annotated[float | None, Option(help="With --quant: the mean bits a weight to aim for.")] = None,
+    calibration: Annotated[Path | None, Option(help="With --quant: a UTF-8 text file to calibrate on.")] = None,
+    no_calibration: Annotated[bool, Option("--no-calibration", help="With --quant: plain rounding.")] = False,
     max_context: Annotated[int | None, Option(help="The most tokens in a sequence. Default: the model's.")] = None,
     fusion_depth: Annotated[int | None, Option(help="The most operations to fuse in a row; 0 is none.")] = None,
     random_weights: Annotated[bool, Option("--random-weights", help="For benchmarks; needs only config.json.")] = False,
@@ -38,6 +43,8 @@ def build(
     dump_ir: Annotated[Path | None, Option(help="Write the graph after each pass into this folder.")] = None,
 ) -> None:
     """Compile a model into an artifact."""
+    optional: dict[str, Any] = {"quant": quant, "kv_dtype": kv_dtype, "bits": bits, "calibration": calibration}
+    optional |= {"calibrate": False if no_calibration else None}
     path = tscompile.build(
         model,
         output,
@@ -48,6 +55,7 @@ def build(
         schedules=schedules,
         dump_ir=dump_ir,
         progress=True,
+        **{name: value for name, value in optional.items() if value is not None},
     )
     print(path)
 
@@ -78,7 +86,7 @@ def verify(
     against: Annotated[str, Option(help="The model that the artifact was built from.")],
     text: Annotated[Path | None, Option(help="A UTF-8 file. Default: a built-in sample, repeated.")] = None,
     tokens: Annotated[int, Option(min=1, help="The most tokens to compare.")] = 768,
-    max_kl: Annotated[float | None, Option(help="Fail past this mean KL. Default: 0.001; 0.003 on a GPU.")] = None,
+    max_kl: Annotated[float | None, Option(help="Fail past this mean KL. Default: by device and format.")] = None,
     emulate: Annotated[bool, Option("--emulate", help="Run a GPU target in Triton's interpreter (slow).")] = False,
     device: Annotated[str | None, Option(help="cpu, cuda, cuda:N or a target's name.")] = None,
     as_json: AsJson = False,
@@ -86,8 +94,8 @@ def verify(
     """Compare an artifact's logits with those of transformers in fp32."""
     from tscompile.verify import verify as run
 
-    target, results = run(artifact, against, text, tokens, emulate, device)
-    limit = max_kl if max_kl is not None else 0.001 if TARGETS[target].backend == "cpu" else 0.003
+    target, usual, results = run(artifact, against, text, tokens, emulate, device)
+    limit = usual if max_kl is None else max_kl
     worst = max(result.mean_kl for result in results.values())
     if as_json:
         paths = {name: asdict(result) for name, result in results.items()}

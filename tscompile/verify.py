@@ -9,9 +9,11 @@ import numpy as np
 import torch
 
 import tsrun
+from tscompile.checkpoint.config import read_json
 from tscompile.checkpoint.source import locate
 from tscompile.errors import BuildError
 from tscompile.progress import bar
+from tscompile.targets import TARGETS
 from tsrun.artifact import Artifact
 from tsrun.devices.gpu import GpuDevice
 from tsrun.model import Model
@@ -19,6 +21,10 @@ from tsrun.text.tokenizer import Tokenizer
 
 SAMPLE = Path(__file__).with_name("sample.txt")
 DECODED = 192  # positions checked one at a time: more than a page, so that they cross a boundary
+# The mean KL that passes: for each back end, for each --quant, and what other lossy formats allow.
+BACKEND_KL = {"cpu": 0.001, "cuda": 0.003}
+QUANT_KL = {"int8": 0.005, "fp8": 0.04, "int4": 0.15}
+QUANTIZED_KV_KL = QUANTIZED_SOURCE_KL = 0.005
 
 
 @dataclass(frozen=True)
@@ -91,10 +97,17 @@ def _tokens(model: Model, text: Path | None, count: int) -> list[int]:
     return model.tokenize((ids if text else ids * count)[:count])
 
 
+def kl_limit(backend: str, options: dict[str, Any], quantized_source: bool) -> float:
+    weights = max(
+        BACKEND_KL[backend], QUANT_KL.get(options.get("quant", ""), 0), QUANTIZED_SOURCE_KL * quantized_source
+    )
+    return round(weights + QUANTIZED_KV_KL * bool(options.get("kv_dtype")), 6)
+
+
 def verify(
     artifact: Path, against: str, text: Path | None, tokens: int, emulate: bool, device: str | None
-) -> tuple[str, dict[str, Agreement]]:
-    """The target that ran, and its agreement on each path."""
+) -> tuple[str, float, dict[str, Agreement]]:
+    """The target that ran, the mean KL that it should stay under, and its agreement on each path."""
     with load_emulated(artifact) if emulate else tsrun.load(artifact, device=device) as model:
         if model.info["random_weights"]:
             raise BuildError(f"{artifact} has random weights. Build it without --random-weights to verify it.")
@@ -107,4 +120,7 @@ def verify(
         with bar("Running the artifact") as report:
             results = compare(model, ids, expected)
             report(1, 1)
-        return model.target, results
+    with Artifact(artifact) as opened:
+        options = opened.manifest["options"]
+    quantized = bool(read_json(folder / "config.json").get("quantization_config"))
+    return model.target, kl_limit(TARGETS[model.target].backend, options, quantized), results

@@ -84,10 +84,14 @@ class Safetensors(Tensors):
     def __contains__(self, name: str) -> bool:
         return name in self._places
 
-    def type(self, name: str, shape: tuple[int, ...]) -> Weight:
+    def header(self, name: str) -> tuple[str, tuple[int, ...]]:
+        """A tensor's dtype, as safetensors spells it, and its shape."""
         if name not in self:
             raise CheckpointError(f"the checkpoint lacks {name}, which config.json calls for. Check that they match.")
-        dtype, found = self._headers[name]
+        return self._headers[name]
+
+    def type(self, name: str, shape: tuple[int, ...]) -> Weight:
+        dtype, found = self.header(name)
         if dtype not in DTYPES:
             raise CheckpointError(f"{name} is stored as {dtype}. Use a checkpoint in bf16, fp16 or fp32.")
         if found != shape:
