@@ -3,6 +3,7 @@
 As a program, `engines.py NAME PATH` prints a model's first token and exits, so that a start can be timed.
 """
 
+import json
 import os
 import sys
 import time
@@ -58,6 +59,60 @@ class LlamaCpp(Engine):
             yield
 
 
+class OnnxRuntimeGenAI(Engine):
+    def __init__(self, path):
+        import onnxruntime_genai
+
+        self.library = onnxruntime_genai
+        config = self.library.Config(str(path))
+        config.overlay(json.dumps({"model": {"decoder": {"session_options": {"intra_op_num_threads": THREADS}}}}))
+        self.model = self.library.Model(config)
+
+    def encode(self, text):
+        return self.library.Tokenizer(self.model).encode(text).tolist()
+
+    def tokens(self, ids, count):
+        """Each generator has a KV cache of its own, so nothing is kept from an earlier prompt."""
+        settings, length = self.library.GeneratorParams(self.model), len(ids) + count
+        settings.set_search_options(do_sample=False, repetition_penalty=1.0, min_length=length, max_length=length)
+        generator = self.library.Generator(self.model, settings)
+        generator.append_tokens(ids)
+        for _ in range(count):
+            generator.generate_next_token()
+            yield
+
+
+class OpenVino(Engine):
+    """With the scheduler that it uses by default for one request at a time, less its prefix cache."""
+
+    def __init__(self, path):
+        import openvino_genai
+
+        self.library = openvino_genai
+        scheduler = self.library.SchedulerConfig()
+        scheduler.enable_prefix_caching, scheduler.max_num_batched_tokens = False, sys.maxsize
+        self.model = self.library.LLMPipeline(path, "CPU", scheduler_config=scheduler, INFERENCE_NUM_THREADS=THREADS)
+
+    def encode(self, text):
+        return self.model.get_tokenizer().encode(text).input_ids.data[0].tolist()
+
+    def generate(self, ids, count):
+        import numpy as np
+        from openvino import Tensor
+
+        row = np.array([ids], np.int64)
+        settings = self.library.GenerationConfig(max_new_tokens=count, ignore_eos=True)
+        return self.model.generate(self.library.TokenizedInputs(Tensor(row), Tensor(np.ones_like(row))), settings)
+
+    def tokens(self, ids, count):
+        yield from self.generate(ids, count).tokens[0]
+
+    def time(self, ids, count):
+        """By its own clock, since `generate` returns only at the end."""
+        metrics = self.generate(ids, count + 1).perf_metrics
+        return metrics.get_ttft().mean / 1e3, metrics.get_tpot().mean / 1e3 if count else 0.0
+
+
 class Transformers(Engine):
     """In bf16. On a GPU, decoding goes through torch.compile and CUDA graphs, with a static cache."""
 
@@ -105,7 +160,13 @@ class Transformers(Engine):
                 yield token.item()
 
 
-ENGINES = {"tsrun": Tsrun, "llama.cpp": LlamaCpp, "transformers": Transformers}
+ENGINES = {
+    "tsrun": Tsrun,
+    "llama.cpp": LlamaCpp,
+    "onnxruntime-genai": OnnxRuntimeGenAI,
+    "openvino": OpenVino,
+    "transformers": Transformers,
+}
 
 if __name__ == "__main__":
     engine = ENGINES[sys.argv[1]](sys.argv[2])
