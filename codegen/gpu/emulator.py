@@ -67,6 +67,9 @@ class EmulatedDriver:
     def read(self, address: int, size: int) -> bytearray:
         return bytearray(_bytes_at(address, size))
 
+    def copy(self, destination: int, source: int, size: int) -> None:
+        ctypes.memmove(destination, source, size)
+
     def zero(self, address: int, size: int) -> None:
         ctypes.memset(address, 0, size)
 

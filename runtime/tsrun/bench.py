@@ -6,13 +6,14 @@ import time
 from typing import Any
 
 from tsrun.errors import RequestError
-from tsrun.model import Model, Options
+from tsrun.model import Model
+from tsrun.request import Options
 
 
 def _once(model: Model, prompts: list[list[int]], options: Options) -> tuple[float, float, int]:
     """Seconds until every sequence has a token, seconds from then to the end, and the tokens made in those."""
     start = time.perf_counter()
-    sequences = [model.sequence(prompt, options) for prompt in prompts]
+    sequences = [model.request(prompt, options).sequence for prompt in prompts]
     for sequence in sequences:
         model.engine.add(sequence)
     streams = [model.engine.tokens(sequence) for sequence in sequences]
@@ -32,7 +33,7 @@ def bench(model: Model, prompt_tokens: int, gen_tokens: int, batch: int, repeats
     if prompt_tokens + gen_tokens >= model.info["max_context"]:
         raise RequestError(f"the context holds {model.info['max_context']} tokens. Ask for fewer.")
     rng, ids = random.Random(0), range(model.info["sampled_vocabulary"])
-    options = Options(max_tokens=gen_tokens + 1, temperature=0, ignore_eos=True)
+    options = Options(max_tokens=gen_tokens + 1, temperature=0, ignore_eos=True, prefix_cache=False)
     runs = [
         _once(model, [rng.choices(ids, k=prompt_tokens) for _ in range(batch)], options) for _ in range(repeats + 1)
     ][1:]

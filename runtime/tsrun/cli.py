@@ -2,21 +2,37 @@
 
 import json
 import os
+import re
 import sys
-from argparse import ArgumentParser, Namespace
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 import tsrun
 from tsrun import console
 from tsrun.sampling import RANGES
+from tsrun.server.settings import Settings
 
 if TYPE_CHECKING:
-    from tsrun.model import Generation, Model
+    from tsrun.model import Model
+    from tsrun.reply import Generation
 
 
 def _load(given: Namespace) -> "Model":
-    return tsrun.load(given.artifact, device=given.device, threads=given.threads)
+    names = ("device", "threads", "max_memory", "host_cache", "prefix_cache")
+    return tsrun.load(given.artifact, **{name: getattr(given, name) for name in names})
+
+
+def _size(text: str) -> int:
+    if not (found := re.fullmatch(r"(\d+(?:\.\d+)?)(?:([KMGT])I?B?)?", text.upper())):
+        raise ArgumentTypeError("give bytes, or a size such as 512M or 1.5G")
+    return int(float(found[1]) * (1 << 10 * " KMGT".index(found[2] or " ")))
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal():
+        raise ArgumentTypeError("give a whole number, 0 or more")
+    return int(text)
 
 
 def _options(given: Namespace) -> Any:
@@ -31,6 +47,7 @@ def _show(pieces: "Iterable[Generation]") -> str:
     text = []
     try:
         for piece in pieces:
+            print(piece.reasoning, end="", file=sys.stderr, flush=True)
             print(piece.text, end="", flush=True)
             text.append(piece.text)
     finally:
@@ -51,7 +68,7 @@ def generate(given: Namespace) -> None:
 def chat(given: Namespace) -> None:
     """Talk to the model, one line a turn. /clear starts again; /exit or Ctrl-D ends."""
     model, options = _load(given), _options(given)
-    model.sequence([{"role": "user", "content": "?"}], options)  # refuses before anything is typed
+    model.request([{"role": "user", "content": "?"}], options)  # refuses before anything is typed
     messages, interactive = _opening(given), sys.stdin.isatty()
     if interactive:
         import readline  # noqa: F401  (gives `input` line editing)
@@ -72,6 +89,15 @@ def chat(given: Namespace) -> None:
                 if not interactive:
                     raise
                 print(f"{str(error) or 'Interrupted.'} That turn was dropped; /clear starts again.", file=sys.stderr)
+
+
+def serve(given: Namespace) -> None:
+    """Serve OpenAI's API over HTTP."""
+    from tsrun.server.process import serve as run
+
+    if given.api_key == "":
+        raise tsrun.RequestError("the API key is empty. Give one, or leave out --api-key and TSRUN_API_KEY.")
+    run(lambda: _load(given), Settings(*(getattr(given, name) for name in Settings._fields)))
 
 
 def bench(given: Namespace) -> None:
@@ -99,6 +125,20 @@ def _add_generation_options(parser: ArgumentParser) -> None:
     sampling.add_argument("--seed", type=int, metavar="N", help="makes sampling repeat")
 
 
+def _add_server_options(parser: ArgumentParser) -> None:
+    parser.set_defaults(**Settings(api_key=os.environ.get("TSRUN_API_KEY"))._asdict())
+    parser.add_argument("--host", help="the address to listen on; default: %(default)s")
+    parser.add_argument("--port", type=_count, help="0 takes any free one; default: %(default)s")
+    parser.add_argument("--api-key", metavar="KEY", help="what clients must send; default: $TSRUN_API_KEY, or none")
+    parser.add_argument("--model-name", metavar="NAME", help="what clients ask for; default: the checkpoint's name")
+    for name, kind, meaning in (
+        ("--max-queue", _count, "requests that may wait beyond a full batch"),
+        ("--max-body", _size, "bytes in a request"),
+        ("--drain-seconds", _count, "time for requests to end after SIGTERM"),
+    ):
+        parser.add_argument(name, type=kind, metavar="N", help=f"{meaning}; default: %(default)s")
+
+
 def _parser() -> ArgumentParser:
     root = ArgumentParser(prog="tsrun", description="Run a model that tscompile built.")
     commands = root.add_subparsers(required=True, metavar="COMMAND")
@@ -109,6 +149,10 @@ def _parser() -> ArgumentParser:
         parser.add_argument("artifact", help="a .tsa file")
         parser.add_argument("--device", help="cpu, cuda, cuda:N or a target's name; default: the first that runs here")
         parser.add_argument("--threads", type=int, metavar="N", help="for a CPU target; default: one a core")
+        memory = parser.add_argument_group("memory").add_argument
+        memory("--max-memory", type=_size, metavar="SIZE", help="cap on weights, activations and KV cache, such as 8G")
+        memory("--host-cache", type=_size, metavar="SIZE", help="host memory for pages evicted from a GPU; default: 4G")
+        memory("--no-prefix-cache", dest="prefix_cache", action="store_false", help="compute every prompt in full")
         return parser
 
     parser = command(generate)
@@ -116,6 +160,7 @@ def _parser() -> ArgumentParser:
     parser.add_argument("--raw", action="store_true", help="continue the text, with no chat template")
     _add_generation_options(parser)
     _add_generation_options(command(chat))
+    _add_server_options(command(serve))
     parser = command(bench)
     for name, default in (("--prompt-tokens", 512), ("--gen-tokens", 128), ("--batch", 1), ("--repeats", 3)):
         parser.add_argument(name, type=int, default=default, metavar="N", help=f"default: {default}")

@@ -9,10 +9,28 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tsrun.devices.base import Device
-from tsrun.errors import Error, RequestError
+from tsrun.errors import Error, HardwareError, RequestError
+from tsrun.pages import Lease, PagePool
 from tsrun.sampling import FAILED, Sampling
-from tsrun.scheduler import Scheduler, Sequence
+from tsrun.scheduler import Batch, Scheduler, Sequence
 from tsrun.step import Output, Step
+
+CLOSED = "the model is closed. Load it again with tsrun.load."
+NOT_FINITE = "the model produced logits that are not finite. Check the checkpoint with `tscompile verify`."
+
+
+class _FairLock:
+    """A thread that releases it cannot take it again ahead of one that is waiting."""
+
+    def __init__(self) -> None:
+        self._lock, self._turnstile = threading.Lock(), threading.Lock()
+
+    def __enter__(self) -> None:
+        with self._turnstile:
+            self._lock.acquire()
+
+    def __exit__(self, *_: object) -> None:
+        self._lock.release()
 
 
 class Engine:
@@ -21,72 +39,127 @@ class Engine:
     def __init__(self, device: Device) -> None:
         self.device = device
         plan = device.plan
-        largest = plan["buckets"][-1]["tokens"]
-        self.scheduler = Scheduler(plan["page_tokens"], device.page_capacity, largest, plan["max_sequences"])
-        self._in_flight: deque[tuple[Callable[[], list[int]], list[Sequence]]] = deque()
-        self._abandoned: deque[Sequence] = deque()
-        self._lock = threading.Lock()
-        self._closed = False
+        self.pool = PagePool(plan["page_tokens"], device.page_capacity, device.idle_pages, device.host_pages)
+        self.scheduler = Scheduler(self.pool, plan["buckets"][-1]["tokens"], device.shared_step, plan["max_sequences"])
+        self.on_change: Callable[[list[Sequence]], None] = lambda sequences: None
+        self.arrived: deque[Sequence] = deque()
+        self.abandoned: deque[Sequence] = deque()
+        self.closed: Error | None = None  # what requests fail with from then on
+        self.failure: BaseException | None = None  # of the last step
+        self._in_flight: deque[tuple[Callable[[], list[int]], Batch]] = deque()
+        self._picking = False  # the last step in flight has logits that the host must read before another starts
+        self._lock = _FairLock()
 
     def add(self, sequence: Sequence) -> None:
-        with self._lock:
-            self.scheduler.waiting.append(sequence)
+        self.arrived.append(sequence)
+
+    def cancel(self, sequence: Sequence) -> None:
+        """Takes no lock, as an event loop or the garbage collector may call it."""
+        if not sequence.finish_reason:
+            self.abandoned.append(sequence)
 
     def tokens(self, sequence: Sequence) -> Generator[int]:
         """The tokens of an added sequence. Closing the iterator cancels the sequence."""
         try:
-            sent = 0
-            while True:
+            sent, finished = 0, None
+            while not finished:
                 with self._lock:
                     if sent == len(sequence.generated) and not sequence.finish_reason:
                         self._advance()
                     fresh, finished = sequence.generated[sent:], sequence.finish_reason
                 sent += len(fresh)
                 yield from fresh
-                if finished:
-                    break
         finally:
-            self._abandoned.append(sequence)  # the garbage collector may get here while the lock is held
+            self.cancel(sequence)
         if sequence.error:
             raise sequence.error
 
-    def _prepare(self) -> None:
-        if self._closed:
-            raise RequestError("the model is closed. Load it again with tsrun.load.")
-        while self._abandoned:
-            self.scheduler.finish(self._abandoned.popleft(), "cancelled")
+    def advance(self) -> None:
+        with self._lock:
+            self._advance()
 
-    def _advance(self) -> None:
-        self._prepare()
+    def _advance(self, submit: bool = True) -> None:
+        """Fills the device's queue, and waits for its oldest step."""
+        scheduler = self.scheduler
         try:
-            for sequence in self.scheduler.admit():
-                if sequence.sampling.penalised:
-                    self.device.reset_seen(sequence.seat, sequence.prompt)
-            while len(self._in_flight) < self.device.depth:
-                step, sampled = self.scheduler.plan()
-                if not step.tokens:
+            self._read_mail()
+            while submit and len(self._in_flight) < self.device.depth and not self._picking:
+                batch = scheduler.plan(settled=not self._in_flight)
+                if not batch.step.tokens:
                     break
-                self.device.commit_pages(self.scheduler.pages_touched)
-                self._in_flight.append((self.device.submit(step), sampled))
+                self._submit(batch)
             if self._in_flight:
-                collect, sampled = self._in_flight.popleft()
-                for sequence, token in zip(sampled, collect(), strict=True):
-                    if token == FAILED:
-                        self.device.clear_pages(sequence.pages)
-                    self.scheduler.record(sequence, token)
+                self._collect()
+                self.failure = None
         except BaseException as cause:
-            # The books may now count a step that never ran, so nothing that was running can go on.
-            for sequence in list(self.scheduler.running):
-                self.scheduler.finish(sequence, "error", Error(f"a step was interrupted by {cause!r}. Try again."))
+            self.failure = cause
+            self._abort(Error(f"a step was interrupted by {cause!r}. Try again."))
             raise
+        finally:
+            changed, scheduler.changed = scheduler.changed, []
+            self.on_change(changed)
+
+    def _abort(self, error: Error) -> None:
+        self._in_flight.clear()
+        self._picking = False
+        self.scheduler.abort(error)
+
+    def _read_mail(self) -> None:
+        scheduler, cancelled = self.scheduler, len(self.abandoned)  # counted first, so each of them has arrived
+        while self.arrived:
+            scheduler.waiting.append(self.arrived.popleft())
+        for _ in range(cancelled):
+            scheduler.finish(self.abandoned.popleft(), "cancelled")
+        while self.closed and scheduler.waiting:
+            scheduler.finish(scheduler.waiting[0], "error", self.closed)
+
+    def _prepare_pages(self) -> None:
+        self.device.commit_pages(self.pool.touched)
+        for source, destination in self.pool.copies:
+            self.device.copy_page(source, destination)
+        self.pool.copies.clear()
+
+    def _submit(self, batch: Batch) -> None:
+        for sequence in batch.seated:
+            if sequence.sampling.penalised:
+                self.device.reset_seen(sequence.seat, sequence.prompt, sequence.generated)
+        self._prepare_pages()
+        self._in_flight.append((self.device.submit(batch.step), batch))
+        for sequence in batch.sampled:
+            if sequence.picker:
+                sequence.picker.prepare()  # while the device works
+                self._picking = True
+
+    def _collect(self) -> None:
+        collect, batch = self._in_flight.popleft()
+        if not self._in_flight:
+            self._picking = False
+        for index, (sequence, token) in enumerate(zip(batch.sampled, collect(), strict=True)):
+            if sequence.finish_reason:
+                continue  # the device ran one step past the end
+            try:
+                if token == FAILED:
+                    sequence.sound = 0
+                    self.device.clear_pages(sequence.lease.private)
+                    raise Error(NOT_FINITE)
+                if sequence.picker:
+                    token = sequence.picker.pick(self.device.output_logits(index), batch.step.outputs[index].draw)
+            except HardwareError:
+                raise
+            except Error as error:
+                self.scheduler.finish(sequence, "error", error)
+            else:
+                self.scheduler.record(sequence, token)
 
     def logits(self, tokens: list[int], positions: list[int], stepwise: bool) -> NDArray[np.float32]:
         """Logits at ascending `positions`, in steps as large as they allow, or each in a step of its own."""
-        scheduler, most = self.scheduler, self.device.plan["max_sequences"]
+        most, lease = self.device.plan["max_sequences"], Lease()
         result = np.empty((len(positions), self.device.vocabulary), np.float32)
-        pages: list[int] = []
         with self._lock:
-            self._prepare()
+            if self.closed:
+                raise self.closed
+            while self._in_flight or self.abandoned:
+                self._advance(submit=False)
             try:
                 start = done = 0
                 while done < len(positions):
@@ -94,23 +167,26 @@ class Engine:
                         end = max(positions[done], start + 1)
                     else:
                         end = positions[min(done + most, len(positions)) - 1] + 1
-                    end = min(end, start + scheduler.max_tokens)
+                    end = min(end, start + self.scheduler.max_tokens)
                     wanted = positions[done : bisect_left(positions, end)]
-                    scheduler.grow(pages, end)
-                    step = Step(scheduler.page_tokens)
-                    step.add(tokens[start:end], start, pages)
+                    if not self.pool.grow(lease, end):
+                        raise HardwareError("running requests hold the KV cache. Ask for logits when they have ended.")
+                    step = Step(self.pool.page_tokens)
+                    step.add(tokens[start:end], start, lease.pages)
                     step.outputs = [Output(position - start, most, Sampling(), 0) for position in wanted]
-                    self.device.commit_pages(scheduler.pages_touched)
+                    self._prepare_pages()
                     result[done : done + len(wanted)] = self.device.logits(step)
                     start, done = end, done + len(wanted)
                 if not np.isfinite(result[-1:]).all():
-                    self.device.clear_pages(pages)
+                    self.device.clear_pages(lease.pages)
             finally:
-                scheduler.release(pages)
+                self.pool.release(lease)
         return result
 
-    def close(self) -> None:
+    def close(self, cause: Error | None = None) -> None:
         with self._lock:
-            if not self._closed:
-                self._closed = True
+            if not self.closed:
+                self.closed = cause or RequestError(CLOSED)
+                self._abort(self.closed)
+                self._advance(submit=False)
                 self.device.close()

@@ -15,3 +15,7 @@ class HardwareError(Error):
 
 class RequestError(Error, ValueError):
     """A prompt or a setting is invalid."""
+
+
+class ContextError(RequestError):
+    """A prompt does not fit the context. Agent frameworks know this by the first words of the message."""

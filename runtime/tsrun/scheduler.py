@@ -1,123 +1,170 @@
-"""Decides what each step computes, and keeps the books of sequences and KV pages. It knows no device."""
+"""Decides what each step computes, and keeps the books of sequences. It knows no device."""
 
 import heapq
 import random
 from collections import deque
 from collections.abc import Container
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
-from tsrun.errors import Error, HardwareError
-from tsrun.sampling import FAILED, Sampling
+from tsrun.errors import Error
+from tsrun.pages import Lease, PagePool
+from tsrun.sampling import Sampling
 from tsrun.step import Output, Step
+
+if TYPE_CHECKING:
+    from tsrun.picker import Picker
 
 FinishReason = Literal["stop", "length", "cancelled", "error"]
 
 
 @dataclass(eq=False)
 class Sequence:
+    """Its prompt and `max_tokens` together must fit the page pool."""
+
     prompt: list[int]
     max_tokens: int
-    sampling: Sampling = field(default_factory=Sampling)
+    sampling: Sampling = field(default_factory=Sampling)  # what the device does
     stop_ids: Container[int] = ()
     rng: random.Random = field(default_factory=random.Random)
+    prefix_cache: bool = True
+    picker: "Picker | None" = None  # chooses tokens on the host, in place of the device
     generated: list[int] = field(default_factory=list)
     finish_reason: FinishReason | None = None
     error: Error | None = None
+    cached: int = 0  # prompt tokens that the prefix cache supplied
     computed: int = 0  # tokens whose keys and values are cached, or will be by a step in flight
+    sound: int = 0  # tokens whose keys and values have led to finite logits, so that others may reuse them
     requested: int = 0  # samples asked of the device, collected or not
-    seat: int = -1  # which of the device's per-sequence sampler states this one uses
-    pages: list[int] = field(default_factory=list)
+    seat: int = -1  # which of the device's per-sequence sampler states this one uses, while it runs
+    lease: Lease = field(default_factory=Lease)
+
+    def __post_init__(self) -> None:
+        self.tokens = list(self.prompt)  # and then the generated ones
+
+
+@dataclass
+class Totals:
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    generated_tokens: int = 0
+    preemptions: int = 0
+
+
+@dataclass
+class Batch:
+    step: Step
+    sampled: list[Sequence] = field(default_factory=list)  # the sequence behind each output
+    seated: list[Sequence] = field(default_factory=list)  # those that start or resume with this step
 
 
 class Scheduler:
-    def __init__(self, page_tokens: int, page_capacity: int, max_tokens: int, max_sequences: int) -> None:
-        self.page_tokens, self.page_capacity, self.max_tokens = page_tokens, page_capacity, max_tokens
+    def __init__(self, pool: PagePool, max_tokens: int, shared_tokens: int, max_sequences: int) -> None:
+        """A step has at most `max_tokens`, or `shared_tokens` if a stream is waiting for it."""
+        self.pool, self.max_tokens, self.shared_tokens = pool, max_tokens, min(shared_tokens, max_tokens)
         self.waiting: deque[Sequence] = deque()
-        self.running: list[Sequence] = []
-        self.pages_touched = 0
-        self._free_pages: list[int] = []
+        self.running: list[Sequence] = []  # oldest first
+        self.changed: list[Sequence] = []  # those with a new token or a finish reason; the engine empties it
+        self.totals = Totals()
         self._free_seats = list(range(max_sequences))
 
-    def _most_pages(self, sequence: Sequence) -> int:
-        return -(-(len(sequence.prompt) + sequence.max_tokens - 1) // self.page_tokens)
+    def plan(self, settled: bool) -> Batch:
+        """The next step, which may be empty: a token for each stream, then chunks of prompts in order of arrival.
 
-    def admit(self) -> list[Sequence]:
-        """Starts waiting sequences, in order, while all that run could reach their limits at once."""
-        admitted = []
-        while self.waiting and self._free_seats:
-            if self.running and sum(map(self._most_pages, [*self.running, self.waiting[0]])) > self.page_capacity:
-                break
-            sequence = self.waiting.popleft()
-            sequence.seat = heapq.heappop(self._free_seats)
-            self.running.append(sequence)
-            admitted.append(sequence)
-        return admitted
+        `settled` says that no step is in flight.
+        """
+        batch = Batch(Step(self.pool.page_tokens))
+        if not self._make_room(settled):
+            return batch
+        reading = []
+        for sequence in self.running:
+            if len(sequence.tokens) > sequence.computed + 1:
+                reading.append(sequence)
+            elif sequence.requested < sequence.max_tokens:
+                self._schedule(batch, sequence, 1)
+        limit = self.shared_tokens if batch.sampled else self.max_tokens
+        while (room := limit - len(batch.step.tokens)) > 0 and (reading or self._admit(batch)):
+            self._schedule(batch, reading.pop(0) if reading else batch.seated[-1], room)
+        return batch
 
-    def grow(self, pages: list[int], tokens: int) -> None:
-        """Extends a page list to hold `tokens`, lowest pages first so that little memory is committed."""
-        while len(pages) * self.page_tokens < tokens:
-            if self._free_pages:
-                pages.append(heapq.heappop(self._free_pages))
-            elif self.pages_touched < self.page_capacity:
-                pages.append(self.pages_touched)
-                self.pages_touched += 1
-            else:
-                raise HardwareError(
-                    f"memory for the KV cache ran out at {self.page_capacity * self.page_tokens} tokens. "
-                    "Shorten the prompt, lower max_tokens or free memory on the device."
-                )
+    def _make_room(self, settled: bool) -> bool:
+        """Finds a page for each stream that has filled its last, if need be by preempting the youngest sequences."""
+        size = self.pool.page_tokens
+        for sequence in [s for s in self.running if s.computed == size * len(s.lease.pages)]:
+            while sequence.seat >= 0 and sequence.requested < sequence.max_tokens:
+                if self.pool.grow(sequence.lease, sequence.computed + 1):
+                    break
+                if not settled:
+                    return False
+                self.waiting.appendleft(youngest := self.running[-1])
+                self._unseat(youngest)
+                self.totals.preemptions += 1
+        return True
 
-    def release(self, pages: list[int]) -> None:
-        while pages:
-            heapq.heappush(self._free_pages, pages.pop())
+    def _admit(self, batch: Batch) -> bool:
+        """Starts the first waiting sequence if its tokens fit, with a page to spare for each that runs."""
+        if not (self.waiting and self._free_seats):
+            return False
+        sequence, spare = self.waiting[0], len(self.running)
+        if not (leased := self.pool.lease(sequence.tokens, spare, sequence.prefix_cache)):
+            return False
+        first = not sequence.computed
+        sequence.lease, sequence.computed = leased
+        if first:
+            sequence.cached = sequence.computed
+            self.totals.prompt_tokens += len(sequence.prompt)
+            self.totals.cached_tokens += sequence.cached
+        sequence.seat = heapq.heappop(self._free_seats)
+        self.running.append(self.waiting.popleft())
+        batch.seated.append(sequence)
+        return True
 
-    def plan(self) -> tuple[Step, list[Sequence]]:
-        """The next step, and the sequence behind each of its outputs. Older sequences go first."""
-        step, sampled = Step(self.page_tokens), []
-        for sequence in list(self.running):
-            room = self.max_tokens - len(step.tokens)
-            if room == 0 or sequence.requested == sequence.max_tokens:
-                continue
-            start, prompt = sequence.computed, sequence.prompt
-            if start < len(prompt):
-                tokens = prompt[start : start + room]
-            else:
-                tokens = sequence.generated[start - len(prompt) :] or [~sequence.seat]
-            try:
-                self.grow(sequence.pages, start + len(tokens))
-            except HardwareError as error:
-                self.finish(sequence, "error", error)
-                continue
-            row = step.add(tokens, start, sequence.pages)
-            sequence.computed += len(tokens)
-            if sequence.computed >= len(prompt):
-                draw = sequence.rng.getrandbits(31)
-                step.outputs.append(Output(row + len(tokens) - 1, sequence.seat, sequence.sampling, draw))
-                sequence.requested += 1
-                sampled.append(sequence)
-        return step, sampled
+    def _schedule(self, batch: Batch, sequence: Sequence, most: int) -> None:
+        start = sequence.computed
+        tokens = sequence.tokens[start : start + most] or [~sequence.seat]
+        row = batch.step.add(tokens, start, sequence.lease.pages)
+        sequence.computed += len(tokens)
+        if sequence.computed >= len(sequence.tokens):
+            draw = sequence.rng.getrandbits(31)
+            batch.step.outputs.append(Output(row + len(tokens) - 1, sequence.seat, sequence.sampling, draw))
+            sequence.requested += 1
+            batch.sampled.append(sequence)
 
     def record(self, sequence: Sequence, token: int) -> None:
-        if sequence.finish_reason:
-            return  # the device ran one step past the end
-        if token == FAILED:
-            cause = "the model produced logits that are not finite. Check the checkpoint with `tscompile verify`."
-            self.finish(sequence, "error", Error(cause))
-            return
+        if sequence.prefix_cache:
+            sequence.sound, size = len(sequence.tokens), self.pool.page_tokens
+            if sequence.sound // size > len(sequence.lease.nodes):
+                self.pool.keep(sequence.lease, sequence.tokens, sequence.sound // size * size)
+        sequence.tokens.append(token)
         sequence.generated.append(token)
+        self.totals.generated_tokens += 1
         if token in sequence.stop_ids:
             self.finish(sequence, "stop")
         elif len(sequence.generated) == sequence.max_tokens:
             self.finish(sequence, "length")
+        else:
+            self.changed.append(sequence)
 
     def finish(self, sequence: Sequence, reason: FinishReason, error: Error | None = None) -> None:
         if sequence.finish_reason:
             return
-        sequence.finish_reason, sequence.error = reason, error
         if sequence.seat < 0:
             self.waiting.remove(sequence)
         else:
-            self.running.remove(sequence)
-            heapq.heappush(self._free_seats, sequence.seat)
-            self.release(sequence.pages)
+            self._unseat(sequence)
+        sequence.error, sequence.finish_reason = error, reason  # readers look at the reason first, with no lock
+        self.changed.append(sequence)
+
+    def _unseat(self, sequence: Sequence) -> None:
+        self.running.remove(sequence)
+        heapq.heappush(self._free_seats, sequence.seat)
+        self.pool.keep(sequence.lease, sequence.tokens, sequence.sound)
+        self.pool.release(sequence.lease)
+        sequence.seat, sequence.sound = -1, 0
+
+    def abort(self, error: Error) -> None:
+        """Fails all that runs and forgets every page, for when the books may count work that was never done."""
+        for sequence in list(self.running):
+            sequence.lease, sequence.sound = Lease(), 0
+            self.finish(sequence, "error", error)
+        self.pool.reset()

@@ -54,3 +54,15 @@ def test_control_markers_in_user_text_stay_text(smol, load):
     plain, marked = (model.tokenize([{"role": "user", "content": content}]) for content in ("hi", text))
     assert [token for token in marked if token < 3] == [token for token in plain if token < 3]
     assert text in model.tokenizer.decode(marked)
+
+
+def test_a_next_turn_tokenizes_only_its_new_text(smol, load, monkeypatch):
+    model, rng, messages, encoded = load(smol), random.Random(0), [], []
+    reference, encode = transformers.AutoTokenizer.from_pretrained(smol), model.tokenizer._encode
+    monkeypatch.setattr(model.tokenizer, "_encode", lambda texts, add: encoded.extend(texts) or encode(texts, add))
+    for turn in range(20):
+        text = f"turn {turn}:" + "".join(rng.choices([" ", "\n", "a", "你好", "<", "1"], k=9))
+        messages.append({"role": ("user", "assistant")[turn % 2], "content": text})
+        whole = reference.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+        assert model.tokenize(messages) == encode([whole], False)[0]
+    assert sum("turn 0:" in text for text in encoded) == 1

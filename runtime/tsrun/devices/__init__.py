@@ -24,7 +24,9 @@ def cpu_shortfall(requires: Requirements) -> str | None:
     return f"needs {', '.join(missing)}, which this processor lacks" if missing else None
 
 
-def _open_target(artifact: Artifact, target: TargetEntry, threads: int | None, ordinal: int) -> Device:
+def _open_target(
+    artifact: Artifact, target: TargetEntry, threads: int | None, ordinal: int, host_cache: int | None
+) -> Device:
     if target["backend"] == "cpu":
         if shortfall := cpu_shortfall(target["requires"]):
             raise HardwareError(shortfall)
@@ -37,10 +39,12 @@ def _open_target(artifact: Artifact, target: TargetEntry, threads: int | None, o
     driver = CudaDriver(ordinal, target["requires"])  # the context starts while numpy is imported
     from tsrun.devices.gpu import GpuDevice
 
-    return GpuDevice(artifact, target, driver)
+    return GpuDevice(artifact, target, driver, host_cache)
 
 
-def open_device(artifact: Artifact, device: str | None, threads: int | None) -> tuple[TargetEntry, Device]:
+def open_device(
+    artifact: Artifact, device: str | None, threads: int | None, host_cache: int | None
+) -> tuple[TargetEntry, Device]:
     """Opens the first target that runs here. `device` narrows them: `cpu`, `cuda`, `cuda:N` or a target's name."""
     targets = artifact.manifest["targets"]
     kind, _, ordinal = (device or "").partition(":")
@@ -53,7 +57,7 @@ def open_device(artifact: Artifact, device: str | None, threads: int | None) -> 
     causes = []
     for target in chosen:
         try:
-            return target, _open_target(artifact, target, threads, int(ordinal or 0))
+            return target, _open_target(artifact, target, threads, int(ordinal or 0), host_cache)
         except HardwareError as error:
             causes.append(f"target {target['name']} {error}")
     raise HardwareError(

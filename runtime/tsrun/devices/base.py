@@ -1,11 +1,12 @@
 """What the engine asks of a device."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
+from tsrun.errors import RequestError
 from tsrun.schema import Bucket, ModelInfo, Plan
 from tsrun.step import Step, field_offsets
 
@@ -14,7 +15,10 @@ KV_SHARE = 0.9  # of the memory that weights and activations leave
 
 class Device(ABC):
     depth: int  # steps that may be in flight at once
+    shared_step: int  # tokens in a step that mixes prompts with running streams, which wait for all of it
     page_capacity: int
+    idle_pages: int  # pages that may be kept only for the prefix cache
+    host_pages = 0  # pages that host memory takes when the device evicts them
 
     def __init__(self, plan: Plan, model: ModelInfo) -> None:
         self.plan = plan
@@ -30,13 +34,22 @@ class Device(ABC):
         spare = (memory - self.weight_bytes - self.arena_bytes) * KV_SHARE
         return max(1, min(self.most_pages, int(spare // self.plan["page_bytes"])))
 
+    def limit_memory(self, memory: int) -> None:
+        """Keeps weights, activations and KV pages within `memory` bytes, all of which the prefix cache may fill."""
+        fixed, page = self.weight_bytes + self.arena_bytes, self.plan["page_bytes"]
+        if memory < fixed + page:
+            least = -(-(fixed + page) // 2**20)
+            raise RequestError(f"the memory limit leaves no room for a KV cache. Give more than {least} MiB.")
+        self.idle_pages = self.page_capacity = min(self.page_capacity, (memory - fixed) // page)
+
     def bucket_for(self, step: Step) -> Bucket:
         return next(bucket for bucket in self.plan["buckets"] if bucket["tokens"] >= len(step.tokens))
 
-    def seen_in(self, prompt: list[int]) -> NDArray[np.int32]:
+    def seen_in(self, prompt: list[int], generated: Sequence[int] = ()) -> NDArray[np.int32]:
         """The state behind penalties: bit 0 marks a token of the prompt, and the other bits count generated ones."""
         seen = np.zeros(self.vocabulary, np.int32)
         seen[prompt] = 1
+        np.add.at(seen, np.array(generated, np.intp), 2)
         return seen
 
     @abstractmethod
@@ -48,7 +61,15 @@ class Device(ABC):
         """Runs a step and gives the logits of its outputs, valid until the next step."""
 
     @abstractmethod
-    def reset_seen(self, seat: int, prompt: list[int]) -> None: ...
+    def output_logits(self, index: int) -> NDArray[np.float32]:
+        """The logits of the tokens that can be sampled, after penalties, for an output of the last step."""
+
+    @abstractmethod
+    def reset_seen(self, seat: int, prompt: list[int], generated: Sequence[int] = ()) -> None: ...
+
+    @abstractmethod
+    def copy_page(self, source: int, destination: int) -> None:
+        """Copies after the steps already started. `~n` is slot n of the `host_pages`."""
 
     @abstractmethod
     def commit_pages(self, count: int) -> None:

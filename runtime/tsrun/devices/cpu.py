@@ -5,7 +5,7 @@ import math
 import mmap
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +24,7 @@ from tsrun.step import Step
 POOL_KERNEL = "pool"
 POOL_BYTES = 1 << 18
 MOST_ARGUMENTS = 16  # the pool passes this many words to every kernel
+IDLE_SHARE = 0.1  # of the machine's memory, for pages that only the prefix cache wants
 MAP_NORESERVE = 0x4000
 _libraries: dict[str, ctypes.CDLL] = {}
 
@@ -56,12 +57,15 @@ def _reserve(size: int) -> NDArray[np.uint8]:
 
 class CpuDevice(Device):
     depth = 1
+    shared_step = 128
 
     def __init__(self, artifact: Artifact, target: TargetEntry, threads: int | None) -> None:
         super().__init__(artifact.plan(target), artifact.manifest["model"])
         plan = self.plan
         self.threads = threads or default_threads()
-        self.page_capacity = self.pages_within(os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE)
+        memory = os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
+        self.page_capacity = self.pages_within(memory)
+        self.idle_pages = int(IDLE_SHARE * memory / plan["page_bytes"])
         self._regions = {
             "pool": _reserve(POOL_BYTES),
             "step": _reserve(self.step_bytes),
@@ -107,7 +111,11 @@ class CpuDevice(Device):
         ctypes.memmove(self._addresses["step"], block, len(block))
         self._library.pool_run(self._pool, self._table(bucket), self.threads)
         shape, strides = (len(step.outputs), self.vocabulary), (4 * bucket["logits_stride"], 4)
-        return np.ndarray(shape, np.float32, self._regions["arena"], bucket["logits_offset"], strides)
+        self._logits = np.ndarray(shape, np.float32, self._regions["arena"], bucket["logits_offset"], strides)
+        return self._logits
+
+    def output_logits(self, index: int) -> NDArray[np.float32]:
+        return self._logits[index, : self.sampled_vocabulary]
 
     def submit(self, step: Step) -> Callable[[], list[int]]:
         tokens = []
@@ -120,17 +128,24 @@ class CpuDevice(Device):
                 self._seen[output.seat][tokens[-1]] += 2
         return lambda: tokens
 
-    def reset_seen(self, seat: int, prompt: list[int]) -> None:
-        self._seen[seat] = self.seen_in(prompt)
+    def reset_seen(self, seat: int, prompt: list[int], generated: Sequence[int] = ()) -> None:
+        self._seen[seat] = self.seen_in(prompt, generated)
+
+    def _pages(self) -> NDArray[np.uint8]:
+        return self._regions["cache"].reshape(-1, self.plan["page_bytes"])
+
+    def copy_page(self, source: int, destination: int) -> None:
+        self._pages()[destination] = self._pages()[source]
 
     def commit_pages(self, count: int) -> None:
         """The operating system commits a page when it is first written."""
 
     def clear_pages(self, pages: list[int]) -> None:
-        self._regions["cache"].reshape(self.page_capacity, -1)[pages] = 0
+        self._pages()[pages] = 0
 
     def close(self) -> None:
         self._library.pool_run(self._pool, None, self.threads)
         for worker in self._workers:
             worker.join()
         self._regions.clear()
+        self._logits = np.empty((0, 0), np.float32)

@@ -128,6 +128,7 @@ class CudaDriver:
         return self._own("cuMemAlloc_v2", c_uint64(size), release="cuMemFree_v2").value
 
     def allocate_shared(self, size: int) -> int:
+        self._enter()
         return self._own("cuMemHostAlloc", c_uint64(size), HOST_ALLOC_DEVICE_MAP, release="cuMemFreeHost").value
 
     def reserve(self, size: int) -> int:
@@ -183,13 +184,19 @@ class CudaDriver:
         call("cuMemcpyHtoDAsync_v2", c_uint64(address), data, c_uint64(len(data)), self.stream)
 
     def read(self, address: int, size: int) -> bytearray:
+        self._enter()
         data = bytearray(size)
         buffer = (ctypes.c_char * size).from_buffer(data)
         call("cuMemcpyDtoHAsync_v2", buffer, c_uint64(address), c_uint64(size), self.stream)
         call("cuStreamSynchronize", self.stream)
         return data
 
+    def copy(self, destination: int, source: int, size: int) -> None:
+        self._enter()
+        call("cuMemcpyAsync", c_uint64(destination), c_uint64(source), c_uint64(size), self.stream)
+
     def zero(self, address: int, size: int) -> None:
+        self._enter()
         call("cuMemsetD8Async", c_uint64(address), 0, c_uint64(size), self.stream)
 
     def _function(self, artifact: Artifact, launch: Call) -> c_uint64:

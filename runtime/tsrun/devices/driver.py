@@ -43,6 +43,9 @@ class Driver(Protocol):
 
     def read(self, address: int, size: int) -> bytearray: ...
 
+    def copy(self, destination: int, source: int, size: int) -> None:
+        """Either address may be device memory or shared memory."""
+
     def zero(self, address: int, size: int) -> None: ...
 
     def record(self, artifact: Artifact, calls: list[Call]) -> Callable[[], None]:

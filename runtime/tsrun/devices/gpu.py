@@ -1,7 +1,7 @@
 """Runs a GPU target on any driver: each bucket is one recorded graph that ends by sampling."""
 
 import ctypes
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import numpy as np
@@ -16,18 +16,23 @@ from tsrun.schema import Bucket, TargetEntry
 from tsrun.step import Step
 
 WEIGHT_ALIGNMENT = 512
+HOST_CACHE = 4 << 30
+MOST_COMMITTED_AHEAD = 2 << 30
 
 
 class GpuDevice(Device):
     depth = 2
+    shared_step = 1024
 
-    def __init__(self, artifact: Artifact, target: TargetEntry, driver: Driver) -> None:
+    def __init__(self, artifact: Artifact, target: TargetEntry, driver: Driver, host_cache: int | None = None) -> None:
         self.driver, self._artifact = driver, artifact
         self._graphs: dict[int, Callable[[], None]] = {}
-        self._ticket = 0
+        self._ticket = self._committed_pages = 0
+        self._host_slots: dict[int, int] = {}
         self._await_weights: Callable[[], None] = lambda: None
         try:
             super().__init__(artifact.plan(target), artifact.manifest["model"])
+            self.host_pages = (HOST_CACHE if host_cache is None else host_cache) // self.plan["page_bytes"]
             self._allocate()
         except BaseException:
             self.close()
@@ -38,7 +43,7 @@ class GpuDevice(Device):
         free, needed = driver.free_memory(), self.weight_bytes + self.arena_bytes + plan["page_bytes"]
         if free < needed:
             raise HardwareError(f"needs {needed / 1e9:.1f} GB of GPU memory, and {free / 1e9:.1f} GB is free")
-        self.page_capacity = self.pages_within(free)
+        self.idle_pages = self.page_capacity = self.pages_within(free)
         address = driver.allocate(self.weight_bytes + WEIGHT_ALIGNMENT * len(plan["weights"]))
         self.addresses, transfers = {}, []
         for region, weight in plan["weights"].items():
@@ -69,7 +74,7 @@ class GpuDevice(Device):
         return self.driver.record(self._artifact, calls)
 
     def _launch(self, step: Step, ticket: int) -> Bucket:
-        bucket = self.bucket_for(step)
+        bucket = self._last_bucket = self.bucket_for(step)
         if bucket["tokens"] not in self._graphs:
             self._graphs[bucket["tokens"]] = self.record(bucket)
             self._await_weights()
@@ -95,17 +100,37 @@ class GpuDevice(Device):
         data = self.driver.read(self.addresses["arena"] + bucket["logits_offset"], 4 * rows * stride)
         return np.frombuffer(data, np.float32).reshape(rows, stride)[:, : self.vocabulary]
 
-    def reset_seen(self, seat: int, prompt: list[int]) -> None:
+    def output_logits(self, index: int) -> NDArray[np.float32]:
+        offset = self._last_bucket["logits_offset"] + 4 * index * self._last_bucket["logits_stride"]
+        row = self.driver.read(self.addresses["arena"] + offset, 4 * self.sampled_vocabulary)
+        return np.frombuffer(row, np.float32)
+
+    def reset_seen(self, seat: int, prompt: list[int], generated: Sequence[int] = ()) -> None:
         size = 4 * self.vocabulary
         self.driver.commit(self.addresses["seen"], (seat + 1) * size)
-        self.driver.write(self.addresses["seen"] + seat * size, self.seen_in(prompt).tobytes())
+        self.driver.write(self.addresses["seen"] + seat * size, self.seen_in(prompt, generated).tobytes())
 
     def commit_pages(self, count: int) -> None:
-        self.driver.commit(self.addresses["cache"], count * self.plan["page_bytes"])
+        """Commits as much again, since a filling prefix cache would otherwise make every request wait for it."""
+        if count > self._committed_pages:
+            size = self.plan["page_bytes"]
+            pages = max(count, min(2 * count, count + MOST_COMMITTED_AHEAD // size, self.page_capacity))
+            self.driver.commit(self.addresses["cache"], pages * size)
+            self._committed_pages = pages
+
+    def _page_address(self, page: int) -> int:
+        if page >= 0:
+            return self.addresses["cache"] + page * self.plan["page_bytes"]
+        if page not in self._host_slots:
+            self._host_slots[page] = self.driver.allocate_shared(self.plan["page_bytes"])
+        return self._host_slots[page]
+
+    def copy_page(self, source: int, destination: int) -> None:
+        self.driver.copy(self._page_address(destination), self._page_address(source), self.plan["page_bytes"])
 
     def clear_pages(self, pages: list[int]) -> None:
         for page in pages:
-            self.driver.zero(self.addresses["cache"] + page * self.plan["page_bytes"], self.plan["page_bytes"])
+            self.driver.zero(self._page_address(page), self.plan["page_bytes"])
 
     def close(self) -> None:
         try:

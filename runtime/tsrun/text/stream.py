@@ -6,6 +6,12 @@ INCOMPLETE = "\ufffd"
 LONGEST_CHARACTER = 4  # in bytes, so in tokens too
 
 
+def unfinished(text: str, markers: Sequence[str]) -> int:
+    """Where the longest ending of `text` that could still become one of the markers starts."""
+    starts = range(max(0, len(text) - max(map(len, markers), default=0)), len(text))
+    return next((start for start in starts if any(marker.startswith(text[start:]) for marker in markers)), len(text))
+
+
 class TextStream:
     def __init__(self, decode: Callable[[list[int]], str], context: list[int], stops: Sequence[str]) -> None:
         """`context` is the text being continued: some tokenizers write a token's leading space only after another."""
@@ -32,7 +38,6 @@ class TextStream:
         if matches := [index for stop in self._stops if (index := text.find(stop)) >= 0]:
             self.stopped = True
             return text[: min(matches)]
-        starts = () if final else range(len(text))
-        cut = next((start for start in starts if any(stop.startswith(text[start:]) for stop in self._stops)), len(text))
+        cut = len(text) if final or not self._stops else unfinished(text, self._stops)
         self._held = text[cut:]
         return text[:cut]

@@ -1,0 +1,167 @@
+"""Holds a reply to a JSON schema, a regex or a tool-call format, with llguidance."""
+
+import json
+import re
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from numpy.typing import NDArray
+
+from tsrun.errors import RequestError
+from tsrun.text.formats import END_THINK, THINK, CallFormat, Parameters, Thinking
+from tsrun.text.tokenizer import Tokenizer
+from tsrun.text.tools import Schema, Tool, Toolset, check_size
+
+# Spaced as templates write JSON. Free spacing lets a weak model write blanks until its limit.
+JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+ANY, SPACE = "/(?s:.*)/", r"/\n{1,3}/?"
+LIMITS = LLParserLimits(verbose_errors=False)  # verbose ones quote the reply
+
+
+class Matcher:
+    """One reply's place in its grammar."""
+
+    def __init__(self, vocabulary: LLTokenizer, grammar: str) -> None:
+        self._matcher = LLMatcher(vocabulary, grammar, log_level=0, limits=LIMITS)
+        self._check()
+
+    def _check(self) -> None:
+        if self._matcher.is_error():
+            cause = " ".join(self._matcher.get_error().split())[:300]
+            raise RequestError(f"the schema, regex or tools cannot be enforced: {cause}. Mend or simplify them.")
+
+    def allowed(self) -> NDArray[np.bool_]:
+        return np.unpackbits(np.frombuffer(self._matcher.compute_bitmask(), np.uint8), bitorder="little").view(np.bool_)
+
+    def accept(self, token: int) -> None:
+        self._matcher.consume_token(token)
+        self._check()
+
+
+def _quote(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
+
+
+def _either(options: Iterable[str]) -> str:
+    return f"({' | '.join(options)})"
+
+
+class _Writer:
+    """Builds a grammar in llguidance's dialect of Lark. Methods return expressions."""
+
+    def __init__(self, tokenizer: Tokenizer, vocabulary: LLTokenizer) -> None:
+        self._tokenizer, self._vocabulary = tokenizer, vocabulary
+        self.rules: list[str] = []
+
+    def _rule(self, body: str, kind: str = "rule", attribute: str = "") -> str:
+        name = f"{kind}_{len(self.rules)}"
+        self.rules.append(f"{name}{attribute}: {body}")
+        return name
+
+    def _parts(self, text: str) -> list[str | int]:
+        """Control tokens have no text in llguidance, and are named by number."""
+        parts: list[str | int] = []
+        start = 0
+        for found in self._tokenizer.added_pattern.finditer(text):
+            if self._vocabulary.is_special_token(token := self._tokenizer.added[found[0]]):
+                parts += (text[start : found.start()], token)
+                start = found.end()
+        return [*parts, text[start:]]
+
+    def literal(self, text: str) -> str:
+        parts = (part for part in self._parts(text) if part != "")
+        return " ".join(_quote(part) if isinstance(part, str) else f"<[{part}]>" for part in parts)
+
+    def free(self, marker: str) -> str:
+        """Any text without the marker."""
+        return self._rule(f"{ANY} & ~({ANY} {_quote(marker)} {ANY})", "TEXT")
+
+    def until(self, ending: str, text: str = ANY) -> str:
+        """Text, and then the first occurrence of the ending."""
+        head, *controls = self._parts(ending.rstrip())
+        assert isinstance(head, str)
+        if controls and text == ANY:
+            text = self.free(ending.strip())  # the parser would not tell the marker spelled out from its token
+        terminal = self._rule(f"{text} {_quote(head) * bool(head)}", "TEXT")
+        return f"{self._rule(terminal, attribute='' if controls else '[lazy]')} {self.literal(ending[len(head) :])}"
+
+    def json(self, schema: Schema, strict: bool = True) -> str:
+        options = JSON_STYLE | {"lenient": not strict}
+        return self._rule(f"%json {json.dumps(schema | {'x-guidance': options}, ensure_ascii=False)}")
+
+    def regex(self, pattern: str) -> str:
+        escaped = re.sub(r"\\.|[/\n]", lambda m: {"/": r"\/", "\n": r"\n"}.get(m[0], m[0]), pattern, flags=re.DOTALL)
+        return f"/{escaped}/"
+
+    def _string(self, schema: Schema, ending: str, strict: bool) -> str:
+        """A string that is written bare, between tags."""
+        values = [schema["const"]] if "const" in schema else schema.get("enum")
+        if isinstance(values, list):
+            return _either(self.literal(value + ending) for value in values if isinstance(value, str))
+        if strict and (unmet := sorted({"pattern", "format"} & set(schema))):
+            raise RequestError(
+                f"this model writes string arguments bare, so their {unmet[0]} cannot be enforced. "
+                "Remove it from the tool's schema, or turn strict off."
+            )
+        least, most = schema.get("minLength", 0), schema.get("maxLength", "")
+        return self.until(ending, self.regex(f"(?s:.{{{least},{most}}})") if least or most != "" else ANY)
+
+    def _tagged(self, tool: Tool, tags: Parameters) -> str:
+        shared = {key: tool.parameters[key] for key in ("$defs", "definitions") if key in tool.parameters}
+        written = []
+        for name in tool.properties:
+            options = []
+            for schema in tool.alternatives(name):
+                if schema.get("type") == "string":
+                    between, value = tags.between, self._string(schema, tags.after, tool.strict)
+                else:
+                    between = tags.between_json or tags.between
+                    value = f"{self.json(shared | schema, tool.strict)} {self.literal(tags.after)}"
+                options.append(f"{self.literal(tags.before + name + between)} {value}")
+            written.append(_either(options) + "?" * (name not in tool.parameters.get("required", ())))
+        return " ".join(written)
+
+    def _call(self, name: str, tool: Tool, form: CallFormat) -> str:
+        if form.parameters:
+            arguments = self._tagged(tool, form.parameters)
+        else:
+            closed = {"additionalProperties": False} if "properties" in tool.parameters else {}
+            arguments = self.json(closed | tool.parameters, tool.strict)
+        number = "/:[0-9]{1,4}/" * form.numbered
+        head = f"{self.literal(form.before + name)} {number} {self.literal(form.between)}"
+        return self._rule(f"{head} {arguments} {self.literal(form.after)}")
+
+    def calls(self, form: CallFormat, offered: Toolset, preamble: bool) -> str:
+        call = self._rule(_either(self._call(name, tool, form) for name, tool in offered.tools.items()))
+        rest = self._rule(f"{call}{'+' * (offered.parallel and form.shared_block)} {self.literal(form.closer)}")
+        if not form.opener:
+            return rest
+        opener = self.literal(form.opener)
+        more = f'("\\n" {opener} {rest})*' * (offered.parallel and not form.shared_block)
+        return f"{self.until(form.opener) if preamble else opener} {rest} {more}"
+
+
+def reply_matcher(
+    tokenizer: Tokenizer, thinking: Thinking, form: CallFormat | None, offered: Toolset, schema: Any, regex: Any
+) -> Matcher:
+    """The reply may think first. Its answer is then calls, or text of the given shape, as `offered` allows."""
+    if schema is not None and regex is not None:
+        raise RequestError("a JSON schema and a regex cannot both be enforced. Give only one of them.")
+    if not (isinstance(schema, dict | None) and isinstance(regex, str | None)) or regex == "":
+        raise RequestError("a JSON schema is an object, and a regex is a string that is not empty.")
+    check_size("the schema or regex", schema or regex)
+    writer, answers = _Writer(tokenizer, tokenizer.guidance), []
+    shaped = schema is not None or regex is not None
+    if form and offered.tools:
+        answers.append(writer.calls(form, offered, preamble=not (offered.required or shaped)))
+    if shaped and not offered.required:
+        answers.append(writer.json(schema or {}) if regex is None else writer.regex(regex))
+    elif form and not offered.required:
+        answers.append(writer.free(form.opener) if form.opener else r"/\s*[^\s{](?s:.*)/")
+    thought = ""
+    if thinking != "closed":
+        thought = f"{writer.until(END_THINK)} {SPACE}"
+        thought = thought if thinking == "open" else f"({writer.literal(THINK)} {thought})?"
+    return Matcher(tokenizer.guidance, "\n".join([f"start: {thought} {_either(answers)}", *writer.rules]))
