@@ -22,6 +22,11 @@ class Chain:
     offset: int = 0  # of the section among the anchor's columns
 
     @property
+    def span(self) -> int:
+        """The columns that must be in one tile, or 0."""
+        return getattr(self.nodes[0].op, "span", 0) if self.nodes else 0
+
+    @property
     def norm(self) -> Node | None:
         return self.nodes[0] if self.nodes and isinstance(self.nodes[0].op, Norm) else None
 

@@ -7,10 +7,10 @@ from typing import Any, Literal
 from tscompile.codegen.spec import Chain, Spec
 from tscompile.ir import ops
 from tscompile.ir.graph import Node
-from tscompile.ir.types import Cache, Tensor
+from tscompile.ir.types import Tensor
 
 Tile = Any  # f32 values with Python's arithmetic operators: TVM vectors, or Triton source
-Function = Literal["exp2", "erf", "cos", "sin", "relu"]
+Function = Literal["exp2", "erf", "cos", "sin", "relu", "round_byte"]
 LOG2_E = math.log2(math.e)
 
 
@@ -29,6 +29,9 @@ class Tiles(ABC):
 
     @abstractmethod
     def gather(self, table: str, index: str) -> Tile: ...
+
+    @abstractmethod
+    def take_columns(self, name: str, order: str) -> Tile: ...
 
     @abstractmethod
     def position(self, index: str) -> Tile: ...
@@ -79,6 +82,10 @@ class Tiles(ABC):
             case ops.Norm(span):
                 result = self.standardise(operand(0), op) * self.read(node.inputs[1], period=span)
                 return (sum((self.read(bias, period=span) for bias in node.inputs[2:]), result),)
+            case ops.TakeColumns():
+                return (self.take_columns(*node.inputs),)
+            case ops.Copy():
+                return (operand(0),)
             case ops.Add():
                 return (operand(0) + operand(1),)
             case ops.Multiply():
@@ -98,8 +105,11 @@ class Tiles(ABC):
                 cos, sin = self.unzip(self.read(table, period=self.spec.type(table, Tensor).width))
                 real, imaginary = self.unzip(operand(0))
                 return (self.zip(real * cos - imaginary * sin, real * sin + imaginary * cos),)
-            case ops.CacheWrite(Cache()):
-                self.write_cache(node.outputs[0], node.inputs[1], operand(0), self._shrink(node.inputs[0]))
+            case ops.CacheWrite():
+                x, shrink = operand(0), self._shrink(node.inputs[0])
+                for steps in node.inputs[2:]:
+                    x = self.call("round_byte", x / self.read(steps, shrink))
+                self.write_cache(node.outputs[0], node.inputs[1], x, shrink)
                 return ()
         raise ops.InvalidGraph(f"{op.name} cannot be computed on a tile")
 

@@ -5,9 +5,10 @@ from functools import partial
 
 from tscompile.ir.graph import Graph
 from tscompile.ir.verifier import verify
+from tscompile.passes.arithmetic import choose_arithmetic
 from tscompile.passes.dtypes import assign_dtypes
 from tscompile.passes.fusion import fuse
-from tscompile.passes.kv_layout import page_kv
+from tscompile.passes.kv_layout import Ranges, page_kv
 from tscompile.passes.memory import plan_memory
 from tscompile.passes.merge import merge_linears
 from tscompile.passes.outputs import narrow_to_outputs
@@ -20,13 +21,13 @@ Pass = Callable[[Graph], Graph]
 Observer = Callable[[str, Graph], None]
 
 
-def target_passes(target: Target) -> list[Pass]:
+def target_passes(target: Target, kv_ranges: Ranges | None = None) -> list[Pass]:
     """These fix the weights and the KV cache, which all buckets share."""
     return [
         pair_rope,
         tabulate_rope,
         merge_linears,
-        partial(page_kv, target=target),
+        partial(page_kv, target=target, ranges=kv_ranges),
         partial(lay_out_weights, target=target),
     ]
 
@@ -35,6 +36,7 @@ def bucket_passes(target: Target, tokens: int, fusion_depth: int | None) -> list
     """These specialise the step for at most `tokens` tokens."""
     return [
         partial(narrow_to_outputs, tokens=tokens),
+        partial(choose_arithmetic, target=target, tokens=tokens),
         partial(fuse, tokens=tokens, depth=fusion_depth),
         partial(assign_dtypes, target=target),
         partial(choose_schedules, target=target, tokens=tokens),

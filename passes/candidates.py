@@ -3,8 +3,9 @@
 from dataclasses import replace
 
 from tscompile.ir.schedule import Schedule
-from tscompile.ir.types import ITEM_BYTES, ceil_div
-from tscompile.passes.schedule import Attend, Matmul, Problem, schedule_for
+from tscompile.ir.types import ceil_div
+from tscompile.passes.problems import Attend, Matmul, Problem, thread_columns
+from tscompile.passes.schedule import schedule_for
 from tscompile.targets import MAX_SEQUENCES, Gpu
 
 # m, n, bytes of k, warps, stages, resident
@@ -18,8 +19,8 @@ LARGE_TILES = (
 def _gemv(problem: Matmul, held: Schedule) -> list[Schedule]:
     options = []
     for warps in (1, 2, 4, 8, 16):
-        chunk = warps * 32 * 16 // ITEM_BYTES[problem.dtype]
-        for n in (2, 4, 8, 16):
+        chunk = warps * 32 * thread_columns(problem.weight)
+        for n in (2, 4, 8, 16, 32):
             if (
                 chunk < 2 * problem.depth and 16 <= 4 * n * ceil_div(problem.depth, chunk) <= 144
             ):  # registers of weights
@@ -28,7 +29,15 @@ def _gemv(problem: Matmul, held: Schedule) -> list[Schedule]:
 
 
 def _gemm(problem: Matmul, target: Gpu) -> list[Schedule]:
-    item = ITEM_BYTES[problem.activation]
+    item = problem.item
+    if problem.decodes:
+        shapes = ((16, 1024, 3), (32, 512, 3), (32, 512, 5), (64, 256, 4), (64, 512, 3), (128, 256, 3))
+        m = max(16, min(problem.rows, 128))
+        if problem.group:
+            return [
+                Schedule("gemm", m, n, problem.group, warps, 8) for n, warps in ((16, 1), (32, 2), (32, 4), (64, 4))
+            ]
+        return [Schedule("gemm", m, n, k // item, 4, stages) for n, k, stages in shapes]
     if problem.rows <= MAX_SEQUENCES:
         shapes = ((16, 512, 6), (16, 1024, 4), (32, 512, 4), (32, 512, 6), (64, 256, 5), (128, 128, 5))
         return [Schedule("gemm", max(16, problem.rows), n, k // item, 4, stages) for n, k, stages in shapes]

@@ -13,25 +13,27 @@ def _rounds_to_bf16(graph: Graph, reader: Node) -> bool:
     if isinstance(reader.op, Gather):
         return all(_rounds_to_bf16(graph, node) for node in graph.readers[reader.outputs[0]])
     if isinstance(reader.op, Linear):
-        return graph.type(reader.inputs[1], Weight).dtype == "bf16"
-    return isinstance(reader.op, PagedAttention) and graph.type(reader.inputs[1], Cache).dtype == "bf16"
+        weight = graph.type(reader.inputs[1], Weight)
+        return weight.dtype == "bf16" and not weight.quantization
+    return isinstance(reader.op, PagedAttention) and graph.type(reader.inputs[1], Cache).arithmetic == "bf16"
 
 
 def assign_dtypes(graph: Graph, target: Target) -> Graph:
-    """On a GPU, a bf16 model keeps bf16 activations. On a CPU, only the operands of a bf16 dot product are narrowed.
+    """On a GPU, a bf16 or quantized model has bf16 activations. On a CPU, only a bf16 dot product's operands do.
 
     Activations are never f16, which real models overflow. Logits and RoPE tables stay f32.
     """
-    matrices = {graph.type(node.inputs[1], Weight).dtype for node in graph.leaves() if isinstance(node.op, Linear)}
+    matrices = {graph.type(node.inputs[1], Weight) for node in graph.leaves() if isinstance(node.op, Linear)}
+    coarse = any(kind.quantization for kind in matrices) or all(kind.dtype == "bf16" for kind in matrices)
     stored = {name for node in graph.nodes for name in node.outputs}
     types = dict(graph.types)
     for name, kind in graph.types.items():
-        if not isinstance(kind, Tensor) or name == graph.result:
+        if not isinstance(kind, Tensor) or name == graph.result or kind.dtype == "fp8":
             continue
         if isinstance(target, Cpu):
             narrow = target.bf16_dot and all(_rounds_to_bf16(graph, node) for node in graph.readers[name])
         else:
-            narrow = matrices == {"bf16"} and name in stored and not isinstance(graph.producers[name].op, RopeTable)
+            narrow = coarse and name in stored and not isinstance(graph.producers[name].op, RopeTable)
         if narrow:
             types[name] = replace(kind, dtype="bf16")
     return replace(graph, types=types, notes=())

@@ -10,7 +10,7 @@ from tscompile.ir.types import Tensor
 # These need only a tile's own columns, so they can follow whatever computes the tile.
 FOLLOWERS = (ops.Elementwise, ops.Unzip, ops.Rotate, ops.CacheWrite)
 # These read their operands from memory, so they can only begin a chain.
-LEADERS = (ops.Gather, ops.Norm, ops.RopeTable)
+LEADERS = (ops.Gather, ops.TakeColumns, ops.Norm, ops.Copy, ops.RopeTable)
 
 
 @dataclass(eq=False)

@@ -1,9 +1,14 @@
 """The GQA layout rewrite: keys and values go into pages once for each KV head, and are never repeated."""
 
+from collections.abc import Callable
+
+from tscompile.ir.constants import Literal
 from tscompile.ir.graph import Builder, Graph
 from tscompile.ir.ops import Attention, CacheWrite, Linear, PagedAttention, RepeatHeads
 from tscompile.ir.types import Cache, DType, Weight, round_up
 from tscompile.targets import Cpu, Target
+
+Ranges = Callable[[str], tuple[float, ...]]
 
 
 def _unrepeated(graph: Graph, name: str, head_dim: int) -> str:
@@ -16,10 +21,21 @@ def _checkpoint_dtype(graph: Graph) -> DType:
     return graph.type(first.inputs[1], Weight).dtype
 
 
-def page_kv(graph: Graph, target: Target) -> Graph:
-    """The cache has the checkpoint's dtype. On a CPU a page is laid out like a weight, so one matmul serves both."""
-    builder, dtype = Builder(graph), _checkpoint_dtype(graph)
+def page_kv(graph: Graph, target: Target, ranges: Ranges | None = None) -> Graph:
+    """The cache has the checkpoint's dtype, or 8 bits given the `ranges` of the cached values' columns.
+
+    On a CPU a page is laid out like a weight, so one matmul serves both.
+    """
+    builder, arithmetic = Builder(graph), _checkpoint_dtype(graph)
+    dtype: DType = "i8" if ranges else arithmetic
     layout = target.matrix_layout(dtype)
+    if isinstance(target, Cpu) and layout.run == 1:
+        arithmetic = "f32"
+
+    def steps(name: str) -> list[str]:
+        values = tuple(reach / 127 for reach in ranges(name)) if ranges else ()
+        return [builder.constant(Literal(values), Weight((len(values),), "f32"))] if ranges else []
+
     for node in graph.nodes:
         if not isinstance(op := node.op, Attention):
             builder.nodes.append(node)
@@ -30,7 +46,9 @@ def page_kv(graph: Graph, target: Target) -> Graph:
             k, v = node.inputs[1:]
         shape = (builder.width(k) // op.head_dim, op.head_dim, target.page_tokens)
         depth = round_up(op.head_dim, max(layout.height, layout.run))
-        keys = builder(CacheWrite(Cache(*shape, depth, dtype, layout, False)), k, "slots")
-        values = builder(CacheWrite(Cache(*shape, depth, dtype, layout, isinstance(target, Cpu))), v, "slots")
-        builder.emit(PagedAttention(op.scale, op.window), node.inputs[0], keys, values, outputs=node.outputs)
+        key_steps, value_steps, flipped = steps(k), steps(v), isinstance(target, Cpu)
+        keys = builder(CacheWrite(Cache(*shape, depth, dtype, layout, False, arithmetic)), k, "slots", *key_steps)
+        values = builder(CacheWrite(Cache(*shape, depth, dtype, layout, flipped, arithmetic)), v, "slots", *value_steps)
+        inputs = (node.inputs[0], keys, values, *key_steps, *value_steps)
+        builder.emit(PagedAttention(op.scale, op.window), *inputs, outputs=node.outputs)
     return builder.finish(graph.result)

@@ -3,8 +3,9 @@
 from dataclasses import replace
 
 from tscompile.ir.graph import Graph, Kernel, MemoryPlan, Node
-from tscompile.ir.types import ITEM_BYTES, Cache, Tensor, round_up
-from tscompile.passes.schedule import row_limit
+from tscompile.ir.ops import Linear, expect
+from tscompile.ir.types import ITEM_BYTES, Cache, Tensor, Type, Weight, round_up
+from tscompile.passes.problems import row_limit
 
 ALIGNMENT = 256
 SAMPLER_SCRATCH = "sampler.scratch"
@@ -20,16 +21,34 @@ def sampler_chunks(vocabulary: int) -> int:
     return 1 << (max(vocabulary, 16 * SAMPLER_CHUNK) // SAMPLER_CHUNK).bit_length()
 
 
-def _scratch_bytes(graph: Graph, kernel: Kernel, tokens: int) -> int:
-    """Split attention keeps, for each head and split, a partial result followed by a few words of statistics."""
-    if not (kernel.anchor and kernel.schedule and kernel.schedule.splits):
+def activation_block(weight: Weight) -> int:
+    """The columns of a matmul's input that share a step when a CPU rounds them to 8 bits."""
+    return 16 if weight.quantization and weight.quantization.group == 16 else 32
+
+
+def rounded_row_words(weight: Weight) -> int:
+    """A rounded row is its bytes, then a step and a weighted sum for each block."""
+    padded = round_up(weight.shape[1], 32)
+    return round_up(padded // 4 + 2 * padded // activation_block(weight), 16)
+
+
+def scratch_bytes(types: dict[str, Type], kernel: Kernel, tokens: int) -> int:
+    """Space for one kernel alone: an expanded weight, rounded inputs, or attention's partial results."""
+    if not (kernel.anchor and kernel.schedule):
         return 0
-    cache = graph.type(kernel.anchor.inputs[1], Cache)
-    heads = graph.type(kernel.anchor.inputs[0], Tensor).width // cache.head_dim
-    return 4 * tokens * heads * kernel.schedule.splits * partial_width(cache)
+    x, operand = expect(types[kernel.anchor.inputs[0]], Tensor), types[kernel.anchor.inputs[1]]
+    if isinstance(operand, Cache):
+        return 4 * tokens * (x.width // operand.head_dim) * kernel.schedule.splits * partial_width(operand)
+    arithmetic, weight = expect(kernel.anchor.op, Linear).arithmetic, expect(operand, Weight)
+    if arithmetic == "expand":
+        return weight.shape[0] * round_up(x.width, 32) * ITEM_BYTES[x.dtype]
+    if arithmetic == "int8" and kernel.schedule.algorithm == "gemm":
+        return 4 * round_up(row_limit(x.rows, tokens), kernel.schedule.m) * rounded_row_words(weight)
+    return 0
 
 
 def partial_width(cache: Cache) -> int:
+    """A split's result for one head, then a few words of statistics."""
     return cache.depth + 16
 
 
@@ -43,7 +62,7 @@ def plan_memory(graph: Graph, tokens: int) -> Graph:
             if isinstance(kind := graph.types[name], Tensor):
                 size = row_limit(kind.rows, tokens) * kind.stride * ITEM_BYTES[kind.dtype]
                 buffers.append((name, size, index, last_read[name]))
-        if isinstance(node.op, Kernel) and (size := _scratch_bytes(graph, node.op, tokens)):
+        if isinstance(node.op, Kernel) and (size := scratch_bytes(graph.types, node.op, tokens)):
             buffers.append((scratch_name(node), size, index, index))
     for name, kind in graph.types.items():  # in the same order for every bucket
         if isinstance(kind, Cache):

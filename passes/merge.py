@@ -1,5 +1,7 @@
 """Merges projections of one input, so that the input is read once and one launch does the work."""
 
+from dataclasses import replace
+
 from tscompile.ir.constants import Stacked
 from tscompile.ir.graph import Builder, Graph, Node
 from tscompile.ir.ops import Elementwise, Linear, Multiply, Unzip
@@ -24,7 +26,7 @@ def _merge(builder: Builder, graph: Graph, group: list[Node]) -> None:
     for names in list(zip(*(node.inputs for node in group), strict=True))[1:]:
         first = graph.type(names[0], Weight)
         source = Stacked(tuple(graph.constants[name] for name in names), interleaved=gated)
-        weights.append(builder.constant(source, Weight((sum(widths), *first.shape[1:]), first.dtype)))
+        weights.append(builder.constant(source, replace(first, shape=(sum(widths), *first.shape[1:]))))
     x = group[0].inputs[0]
     if gated:
         builder.emit(Unzip(), builder(Linear((sum(widths),)), x, *weights), outputs=outputs)
@@ -39,9 +41,9 @@ def merge_linears(graph: Graph) -> Graph:
         group = []
         if isinstance(node.op, Linear):
             group = [reader for reader in graph.readers[node.inputs[0]] if isinstance(reader.op, Linear)]
-        formats = {tuple(graph.type(name, Weight).dtype for name in member.inputs[1:]) for member in group}
+        formats = {tuple(replace(graph.type(name, Weight), shape=()) for name in member.inputs[1:]) for member in group}
         if len(formats) > 1:
-            builder.notes.append(f"left the projections of {node.inputs[0]} apart: their dtypes or biases differ")
+            builder.notes.append(f"left the projections of {node.inputs[0]} apart: their formats or biases differ")
         if len(group) < 2 or len(formats) > 1:
             builder.nodes.append(node)
         elif node is group[0]:

@@ -14,5 +14,5 @@ def lay_out_weights(graph: Graph, target: Target) -> Graph:
     for node in graph.nodes:
         if isinstance(node.op, Linear):
             weight = graph.type(node.inputs[1], Weight)
-            types[node.inputs[1]] = replace(weight, layout=target.matrix_layout(weight.dtype))
+            types[node.inputs[1]] = replace(weight, layout=target.matrix_layout(weight.parts[""].dtype))
     return replace(graph, types=types, notes=())

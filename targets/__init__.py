@@ -14,6 +14,17 @@ from tsrun.schema import Backend, Requirements
 MAX_SEQUENCES = 64  # in one step
 
 
+@dataclass(frozen=True)
+class Rates:
+    """What kernels achieve, for the cost model. A CPU's are those of two Zen 5 cores."""
+
+    bandwidth: float  # bytes a second
+    operations: dict[str, float]  # a second, by the type of a matmul's operands
+    launch: float  # seconds that each kernel adds
+    decode: float  # quantized values turned into floats a second
+    decode_rows: int  # rows that one decoding serves
+
+
 @dataclass(frozen=True, kw_only=True)
 class Target:
     backend: ClassVar[Backend]
@@ -23,6 +34,7 @@ class Target:
     requires: Requirements
     buckets: tuple[int, ...]  # a step runs in the smallest that holds its tokens
     page_tokens: int
+    rates: Rates
     schedules: dict[str, Schedule] = field(default_factory=dict, repr=False)  # measured ones, by problem
 
     def matrix_layout(self, dtype: DType) -> Panels:
@@ -39,11 +51,12 @@ class Cpu(Target):
     lanes: int  # f32 values in a vector register
     registers: int
     bf16_dot: bool = False
+    int8_dot: bool = False
     buckets: tuple[int, ...] = (1, 64, 512)
     page_tokens: int = 64
 
     def matrix_layout(self, dtype: DType) -> Panels:
-        return Panels(2 * self.lanes, 2 if self.bf16_dot and dtype == "bf16" else 1)
+        return Panels(2 * self.lanes, 4 if dtype == "u8" else 2 if self.bf16_dot and dtype == "bf16" else 1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,12 +91,14 @@ _AVX512 = Cpu(
     llvm_cpu="x86-64-v4",
     lanes=16,
     registers=32,
+    rates=Rates(70e9, {"f32": 4.5e11, "bf16": 4.5e11, "int8": 6e11}, 3e-7, 5e10, 12),
 )
 _H100 = Gpu(
     name="h100",
     summary="NVIDIA H100",
     checked="run on hardware",
     requires={"capability": 90, "driver": 12000},
+    rates=Rates(3.19e12, {"f32": 3e14, "bf16": 7e14, "fp8": 1.3e15, "int8": 1e14}, 1.5e-6, 3e12, 128),
     multiprocessors=132,
     shared_bytes=227 * 1024,
     schedules=read_schedules(Path(__file__).with_name("h100.json")),
@@ -93,15 +108,23 @@ _H100 = Gpu(
 TARGETS: dict[str, Target] = {
     target.name: target
     for target in (
-        replace(_H100, name="h200", summary="NVIDIA H200", checked="compiled only; its code is the H100's"),
+        replace(
+            _H100,
+            name="h200",
+            rates=replace(_H100.rates, bandwidth=4.3e12),
+            summary="NVIDIA H200",
+            checked="compiled only; its code is the H100's",
+        ),
         _H100,
         replace(
             _AVX512,
             name="x86-64-avx512-bf16",
-            summary="x86-64 with AVX-512 and its bf16 dot product: Zen 4, Sapphire Rapids and later",
-            requires={"machine": "x86_64", "features": [*_X86_V4, "avx512_bf16"]},
-            llvm_features=("+avx512bf16",),
+            summary="x86-64 with AVX-512 and its bf16 and int8 dot products: Zen 4, Sapphire Rapids and later",
+            requires={"machine": "x86_64", "features": [*_X86_V4, "avx512_bf16", "avx512_vnni"]},
+            llvm_features=("+avx512bf16", "+avx512vnni"),
             bf16_dot=True,
+            int8_dot=True,
+            rates=replace(_AVX512.rates, operations={"f32": 4.5e11, "bf16": 9e11, "int8": 1.4e12}),
         ),
         _AVX512,
         replace(
@@ -112,6 +135,7 @@ TARGETS: dict[str, Target] = {
             llvm_cpu="x86-64-v3",
             lanes=8,
             registers=16,
+            rates=replace(_AVX512.rates, operations={"f32": 2.2e11, "bf16": 2.2e11, "int8": 3e11}),
         ),
     )
 }

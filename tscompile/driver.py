@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import replace
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
@@ -21,13 +22,16 @@ from tscompile.ir.constants import Constant, Literal
 from tscompile.ir.graph import Graph, MemoryPlan
 from tscompile.ir.ops import Norm, expect
 from tscompile.ir.printer import show
-from tscompile.ir.quantized import Data
 from tscompile.ir.types import Weight
-from tscompile.ir.weights import materialise, pack
+from tscompile.ir.weights import Reader, materialise, pack, split_parts
 from tscompile.progress import bar
+from tscompile.quant.options import Lossy, Prepared
+from tscompile.quant.store import Store
 from tscompile.targets import MAX_SEQUENCES, Cpu, Gpu, Target
 from tscompile.writer import ArtifactWriter, to_json
 from tsrun.schema import FORMAT_VERSION, TOKENIZER, Bucket, Fill, Plan, TargetEntry, WeightEntry
+
+RANDOM_CODES = {"int4": (8, 2.5), "int8": (128, 40), "fp4": (8, 3), "fp8": (0, 1)}  # mean, deviation
 
 
 def _dumper(folder: Path | None, first: int) -> passes.Observer | None:
@@ -46,7 +50,7 @@ class Compilation:
     """One target's part of a build."""
 
     def __init__(
-        self, source: Source, target: Target, fusion_depth: int | None = None, dump: Path | None = None
+        self, source: Source, model: Prepared, target: Target, fusion_depth: int | None = None, dump: Path | None = None
     ) -> None:
         self.target, self._fusion_depth, self._dump = target, fusion_depth, dump
         self.backend: Backend = (
@@ -55,8 +59,8 @@ class Compilation:
             else GpuBackend(expect(target, Gpu), source.info["sampled_vocabulary"])
         )
         if observe := _dumper(dump, 0):
-            observe("model", source.graph)
-        self.graph = passes.run(source.graph, passes.target_passes(target), observe)
+            observe("model", model.graph)
+        self.graph = passes.run(model.graph, passes.target_passes(target, model.kv_ranges), observe)
         self.buckets: list[Bucket] = []
         self.page_bytes = 0
 
@@ -68,11 +72,21 @@ class Compilation:
         return graph
 
 
-def _fill(graph: Graph, name: str, seed: int) -> Fill:
+def _fill(graph: Graph, name: str, suffix: str, seed: int) -> Fill:
     """Values that keep activations near 1, since zeros or infinities would change the timing."""
-    shape, reader = graph.type(name, Weight).shape, graph.readers[name][0]
-    is_gain = isinstance(reader.op, Norm) and reader.inputs[1] == name
-    return {"seed": seed, "mean": float(is_gain), "deviation": shape[1] ** -0.5 if len(shape) == 2 else 0.1}
+    kind, reader = graph.type(name, Weight), graph.readers[name][0]
+    mean, deviation = float(isinstance(reader.op, Norm) and reader.inputs[1] == name), 0.1
+    if len(kind.shape) == 2:
+        deviation = kind.shape[1] ** -0.5
+    if format := kind.quantization:
+        middle, spread = RANDOM_CODES[format.element]
+        mean, deviation = {
+            "": (middle, spread),
+            "_rows": (deviation / spread, 0),
+            "_scales": (1, 0.1),
+            "_zeros": (0, 1),
+        }[suffix]
+    return {"seed": seed, "mean": mean, "deviation": deviation}
 
 
 def _versions() -> dict[str, str]:
@@ -86,15 +100,15 @@ def _versions() -> dict[str, str]:
 
 
 def write_artifact(
-    output: Path, source: Source, compilations: list[Compilation], options: dict[str, object], progress: bool
+    output: Path,
+    source: Source,
+    read: Reader,
+    compilations: list[Compilation],
+    options: dict[str, object],
+    progress: bool,
 ) -> None:
     """Weights are read, packed and written one at a time."""
-
-    def read(name: str) -> Data:
-        assert source.tensors
-        return source.tensors.read(name)
-
-    stored: dict[tuple[Constant, Weight], str] = {}
+    stored: dict[tuple[Constant, Weight], str] = {}  # the stem of each weight's members
     entries: list[TargetEntry] = []
     with replacing(output) as file, ArtifactWriter(file) as writer:
         for compilation in compilations:
@@ -106,11 +120,15 @@ def write_artifact(
             weights: dict[str, WeightEntry] = {}
             for name, constant in graph.constants.items():
                 kind = graph.type(name, Weight)
-                weights[name] = {"name": str(constant), "type": str(kind), "dtype": kind.dtype, "bytes": kind.bytes}
-                if source.tensors or isinstance(constant, Literal):
-                    weights[name]["member"] = stored.setdefault((constant, kind), f"weights/{len(stored)}")
-                else:
-                    weights[name]["fill"] = _fill(graph, name, len(weights))
+                for suffix, part in kind.parts.items():
+                    entry = WeightEntry(
+                        name=str(constant), type=str(part if suffix else kind), dtype=part.dtype, bytes=part.bytes
+                    )
+                    if source.tensors or isinstance(constant, Literal):
+                        entry["member"] = stored.setdefault((constant, kind), f"weights/{len(stored)}") + suffix
+                    else:
+                        entry["fill"] = _fill(graph, name, suffix, len(weights))
+                    weights[name + suffix] = entry
             plan: Plan = {
                 "page_tokens": target.page_tokens,
                 "page_bytes": compilation.page_bytes,
@@ -134,8 +152,8 @@ def write_artifact(
         with bar("Writing weights", progress) as report:
             done, total = 0, sum(kind.bytes for _, kind in stored)
             for (constant, kind), member in stored.items():
-                packed = pack(materialise(constant, read), kind)
-                writer.add(member, packed.view(torch.uint8).numpy().data)
+                for suffix, array in split_parts(materialise(constant, read)).items():
+                    writer.add(member + suffix, pack(array, kind.parts[suffix]).view(torch.uint8).numpy().data)
                 report(done := done + kind.bytes, total)
         writer.finish(
             {
@@ -162,6 +180,11 @@ def build(
     output: PathLike | None = None,
     *,
     targets: Sequence[str] = ("host",),
+    quant: str | None = None,
+    bits: float | None = None,
+    kv_dtype: str | None = None,
+    calibration: PathLike | None = None,
+    calibrate: bool = True,
     max_context: int | None = None,
     fusion_depth: int | None = None,
     random_weights: bool = False,
@@ -175,22 +198,26 @@ def build(
         if value is not None and not (isinstance(value, int) and value >= least):
             raise BuildError(f"{option} is {value!r}; give a whole number of at least {least}.")
     names = {catalogue.find(name).name for name in ([targets] if isinstance(targets, str) else targets or ["host"])}
+    lossy = Lossy(quant, bits, kv_dtype, calibration, calibrate)
     measured = catalogue.read_schedules(Path(schedules)) if schedules else {}
     path = _check_output(Path(output)) if output else None
     source = read_source(model, max_context, random_weights, **reading)
     path = path or _check_output(Path(f"{source.info['name'].rpartition('/')[2]}.tsa"))
-    compilations = []
-    for target in (target for target in catalogue.TARGETS.values() if target.name in names):
-        if isinstance(target, Gpu):
-            target = replace(target, schedules=target.schedules | measured)
-        compilation = Compilation(source, target, fusion_depth, Path(dump_ir, target.name) if dump_ir else None)
-        for tokens in target.buckets:
-            compilation.add_bucket(tokens)
-            if tokens >= source.info["max_context"]:
-                break
-        compilations.append(compilation)
+    options: dict[str, object] = {"quant": quant, "bits": bits, "kv_dtype": kv_dtype, "fusion_depth": fusion_depth}
     try:
-        write_artifact(path, source, compilations, {"fusion_depth": fusion_depth}, progress)
+        with closing(Store(path.parent)) as store:
+            prepared, compilations = lossy.apply(source, store, progress), []
+            for target in (target for target in catalogue.TARGETS.values() if target.name in names):
+                if isinstance(target, Gpu):
+                    target = replace(target, schedules=target.schedules | measured)
+                dump = Path(dump_ir, target.name) if dump_ir else None
+                compilations.append(compilation := Compilation(source, prepared, target, fusion_depth, dump))
+                for tokens in target.buckets:
+                    compilation.add_bucket(tokens)
+                    if tokens >= source.info["max_context"]:
+                        break
+            options["calibrated"] = prepared.calibrated
+            write_artifact(path, source, prepared.read, compilations, options, progress)
     except OSError as error:
         raise BuildError(f"cannot build {path}: {error}. Check the free space and permissions there.") from error
     return path

@@ -1,20 +1,9 @@
 """What `tscompile inspect` says of an artifact."""
 
-from collections import Counter
 from pathlib import Path
 from typing import Any
 
 from tsrun.artifact import Artifact
-from tsrun.schema import Bucket, Plan
-
-
-def _bucket(plan: Plan, bucket: Bucket) -> dict[str, Any]:
-    counts = Counter(launch["kernel"] for launch in bucket["launches"])
-    kernels = [
-        {"name": plan["kernels"][symbol]["name"], "schedule": plan["kernels"][symbol]["schedule"], "launches": count}
-        for symbol, count in counts.items()
-    ]
-    return {"tokens": bucket["tokens"], "arena_bytes": bucket["arena_bytes"], "kernels": kernels}
 
 
 def summarise(path: Path) -> dict[str, Any]:
@@ -26,10 +15,13 @@ def summarise(path: Path) -> dict[str, Any]:
                 {
                     **{key: value for key, value in target.items() if key != "plan"},
                     "weight_bytes": sum(weight["bytes"] for weight in plan["weights"].values()),
-                    "weight_dtypes": sorted({weight["dtype"] for weight in plan["weights"].values()}),
+                    "weights": {w["name"]: w["type"] for w in reversed(plan["weights"].values())},
                     "kv_bytes_per_token": plan["page_bytes"] // plan["page_tokens"],
                     "page_tokens": plan["page_tokens"],
-                    "buckets": [_bucket(plan, bucket) for bucket in plan["buckets"]],
+                    "buckets": [
+                        {key: value for key, value in bucket.items() if key in ("tokens", "arena_bytes", "choices")}
+                        for bucket in plan["buckets"]
+                    ],
                 }
             )
         model = {key: value for key, value in manifest["model"].items() if key != "chat"}
@@ -56,6 +48,9 @@ def as_text(summary: dict[str, Any]) -> str:
             f"  KV cache {target['kv_bytes_per_token']:,} bytes a token, in pages of {target['page_tokens']}",
         ]
         for bucket in target["buckets"]:
-            lines.append(f"  bucket {bucket['tokens']}: {bucket['arena_bytes'] / 1e6:,.1f} MB of activations")
-            lines += [f"    {k['launches']:4} x {k['name']:40} {k['schedule']}".rstrip() for k in bucket["kernels"]]
+            predicted = sum(choice["count"] * choice["predicted_us"] for choice in bucket["choices"]) / 1e3
+            arena = bucket["arena_bytes"] / 1e6
+            lines.append(f"  bucket {bucket['tokens']}: {arena:,.1f} MB of activations, predicted {predicted:,.2f} ms")
+            for choice in bucket["choices"]:
+                lines.append("    {count:3} x {predicted_us:8.1f} us  {problem}: {schedule}".format(**choice))
     return "\n".join(lines)

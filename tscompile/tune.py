@@ -11,8 +11,10 @@ import statistics
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from tscompile import targets
 from tscompile.codegen.cache import replacing
@@ -24,8 +26,11 @@ from tscompile.ir.ops import expect
 from tscompile.ir.schedule import Schedule
 from tscompile.passes.candidates import candidates
 from tscompile.passes.memory import plan_memory
-from tscompile.passes.schedule import choose_schedules, problem_of, schedule_for
+from tscompile.passes.problems import problem_of
+from tscompile.passes.schedule import choose_schedules, schedule_for
 from tscompile.progress import bar
+from tscompile.quant.options import Lossy
+from tscompile.quant.store import Store
 from tscompile.targets import Gpu
 from tsrun import load
 from tsrun.devices.gpu import GpuDevice
@@ -47,7 +52,9 @@ class Search:
         self.graph: Graph = compilation.add_bucket(tokens)
         problems = dict.fromkeys(problem_of(self.graph, node, tokens) for node in self.graph.nodes)
         self.best = {str(problem): schedule_for(problem, self.target) for problem in problems}
-        self.options = {str(problem): options for problem in problems if (options := candidates(problem, self.target))}
+        # The few output rows of a large step are too small a part of it to measure there.
+        own = [problem for problem in problems if problem.rows == tokens]
+        self.options = {str(problem): options for problem in own if (options := candidates(problem, self.target))}
         for row in itertools.zip_longest(*self.options.values()):  # so that the artifact holds every candidate
             bucket = self.lower({problem: option for problem, option in zip(self.options, row, strict=True) if option})
             compilation.buckets[-1]["arena_bytes"] = max(compilation.buckets[-1]["arena_bytes"], bucket["arena_bytes"])
@@ -100,7 +107,7 @@ class Search:
             log.info(f"{problem}: {self.best[problem]} ({min(held, *others) * 1e3:.3f} ms a step)")
 
 
-def tune(model: PathLike, target_name: str, output: Path, buckets: Sequence[int], seconds: float) -> None:
+def tune(model: PathLike, target_name: str, output: Path, buckets: Sequence[int], seconds: float, **lossy: Any) -> None:
     """Adds what it finds to the schedules in `output`. Measuring stops after `seconds`."""
     target = targets.find(target_name)
     if not isinstance(target, Gpu):
@@ -109,10 +116,12 @@ def tune(model: PathLike, target_name: str, output: Path, buckets: Sequence[int]
         raise BuildError(f"{target.name} has no bucket {min(unknown)}. Choose from {target.buckets}.")
     found = targets.read_schedules(output) if output.exists() else {}
     source = read_source(model, None, random_weights=True)
-    compilation = Compilation(source, replace(target, schedules=target.schedules | found))
+    with closing(Store()) as store:
+        prepared = Lossy(**lossy).apply(source, store, progress=False)
+    compilation = Compilation(source, prepared, replace(target, schedules=target.schedules | found))
     searches = [Search(compilation, tokens) for tokens in sorted(set(buckets or target.buckets))]
     with tempfile.TemporaryDirectory() as folder:
-        write_artifact(Path(folder, "candidates.tsa"), source, [compilation], {}, progress=True)
+        write_artifact(Path(folder, "candidates.tsa"), source, prepared.read, [compilation], {}, progress=True)
         with load(Path(folder, "candidates.tsa")) as loaded, bar("Measuring") as report:
             device, deadline = expect(loaded.engine.device, GpuDevice), time.monotonic() + seconds
             total = sum(len(options) for search in searches for options in search.options.values())

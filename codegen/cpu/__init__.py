@@ -12,6 +12,7 @@ from tscompile.codegen.backend import Backend, Frame, Progress
 from tscompile.codegen.spec import Spec
 from tscompile.errors import BuildError
 from tscompile.ir import types
+from tscompile.passes import memory, schedule
 from tscompile.targets import Cpu
 from tsrun import step
 from tsrun.devices.cpu import POOL_KERNEL
@@ -21,7 +22,11 @@ from tsrun.schema import KernelEntry, Launch
 def _generator_digest() -> str:
     """Covers the code that writes kernels, so that a cache hit needs no import of TVM."""
     here = Path(__file__).parent
-    sources = [*sorted(here.glob("*.py")), *sorted(here.parent.glob("*.py")), Path(types.__file__), Path(step.__file__)]
+    sources = [
+        *sorted(here.glob("*.py")),
+        *sorted(here.parent.glob("*.py")),
+        *(Path(str(module.__file__)) for module in (types, memory, schedule, step)),
+    ]
     return cache.digest(version("apache-tvm"), *(path.read_bytes() for path in sources))
 
 
@@ -37,6 +42,8 @@ def _link(objects: dict[str, bytes]) -> bytes:
 
 
 class CpuBackend(Backend):
+    target: Cpu
+
     def __init__(self, target: Cpu) -> None:
         self.target = target
         self.symbols: dict[Spec, str] = {}

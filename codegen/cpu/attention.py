@@ -24,14 +24,16 @@ class _Attention:
         self.context, self.spec, self.target = context, context.spec, context.target
         spec, node = context.spec, context.spec.anchor
         self.op = expect(node.op, PagedAttention)
-        self.q, self.keys, self.values, self.out = (context.memory[name] for name in node.inputs + node.outputs)
+        self.q, self.keys, self.values, *self.steps, self.out = map(
+            context.memory.__getitem__, node.inputs + node.outputs
+        )
         self.q_type, self.cache = spec.type(node.inputs[0], Tensor), spec.type(node.inputs[1], Cache)
         cache, lanes = self.cache, self.target.lanes
         self.group = self.q_type.width // (cache.heads * cache.head_dim)
         self.tile_tokens = spec.schedule.m // self.group
         self.block = ceil_div(spec.schedule.m, ceil_div(spec.schedule.m, register_rows(self.target)))
         self.piece = math.gcd(cache.head_dim, cache.layout.height)
-        rows, operand = round_up(spec.schedule.m, self.block), "bf16" if cache.layout.run == 2 else "f32"
+        rows, operand = round_up(spec.schedule.m, self.block), cache.arithmetic
         self.queries = Memory.on_stack(rows * cache.depth, operand)
         self.sums = Memory.on_stack(rows * cache.depth, "f32")
         self.peaks = Memory.on_stack(rows, "f32")
@@ -45,6 +47,10 @@ class _Attention:
         query_head = head * self.group + row % self.group
         return (first_row + row // self.group) * self.q_type.stride + query_head * self.cache.head_dim
 
+    def _in_steps(self, x: Expr, which: int, head: Expr, column: Expr) -> Expr:
+        """An 8-bit cache counts in each channel's step. The keys' steps go into q, and the values' into the result."""
+        return x * self.steps[which].load(head * self.cache.head_dim + column, self.piece) if self.steps else x
+
     def _begin(self, first_row: Expr, head: Expr, rows: Expr) -> None:
         depth, lanes = self.cache.depth, self.target.lanes
         with tir.loop(rows) as row:
@@ -54,6 +60,7 @@ class _Attention:
                 self.sums.store(row * depth + part * lanes, splat(0.0, lanes))
             with tir.loop(self.cache.head_dim // self.piece) as part:
                 q = vectors.read(self.q, self._place(first_row, head, row) + part * self.piece, self.piece)
+                q = self._in_steps(q, 0, head, part * self.piece)
                 self.queries.store(row * depth + part * self.piece, vectors.narrow(q, self.queries.dtype, self.target))
 
     def _softmax(self, first: Expr, live: Expr, lead: Expr) -> None:
@@ -132,15 +139,17 @@ class _Attention:
                 scratch.store(place, self.sums.load(row * cache.depth, cache.depth))
                 scratch.store(place + cache.depth, tir.shuffle([self.peaks.load(row), total], range(2)))
             else:
-                self._store(self._place(first_row, head, row), row * cache.depth, total)
+                self._store(self._place(first_row, head, row), row * cache.depth, total, head)
 
     def _partial(self, query_head: Expr, split: Expr) -> Expr:
         return (query_head * self.spec.schedule.splits + split) * partial_width(self.cache)
 
-    def _store(self, place: Expr, sums: Expr, total: Expr) -> None:
+    def _store(self, place: Expr, sums: Expr, total: Expr, head: Expr) -> None:
         scale = let(1.0 / total)
         with tir.loop(self.cache.head_dim // self.piece) as part:
-            result = self.sums.load(sums + part * self.piece, self.piece) * scale
+            result = self._in_steps(
+                self.sums.load(sums + part * self.piece, self.piece) * scale, 1, head, part * self.piece
+            )
             self.out.store(place + part * self.piece, vectors.narrow(result, self.out.dtype, self.target))
 
     def _combine(self, splits: Expr) -> None:
@@ -157,7 +166,7 @@ class _Attention:
                 total.set(total.value + scratch.load(place + depth + 1) * share)
                 sums.set(sums.value + scratch.load(place, depth) * share)
             self.sums.store(0, sums.value)
-            self._store(head * self.cache.head_dim, 0, total.value)
+            self._store(head * self.cache.head_dim, 0, total.value, head // self.group)
 
     def emit(self) -> None:
         memory, team, heads = self.context.memory, self.context.team, self.cache.heads

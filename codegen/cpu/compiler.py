@@ -7,7 +7,7 @@ from typing import Any
 import tvm
 from tvm import tirx
 
-from tscompile.codegen.backend import parameter_names
+from tscompile.codegen.backend import parameter_dtypes
 from tscompile.codegen.cpu import attention, linear, pool, rows, tir, vectors
 from tscompile.codegen.spec import Spec
 from tscompile.ir.ops import require
@@ -27,10 +27,7 @@ def _kernel(symbol: str, spec: Spec, target: Cpu) -> Any:
     def body(values: dict[str, Any]) -> None:
         EMITTERS[spec.schedule.algorithm](rows.Context(spec, target, values, pool.Team(values)))
 
-    pointers = {
-        name: "f32" if name == "scratch" else getattr(spec.types.get(name), "dtype", "i32")
-        for name in parameter_names(spec)
-    }
+    pointers = parameter_dtypes(spec)
     require(len(pointers) <= MOST_ARGUMENTS, f"{symbol} has more arguments than the pool passes")
     return tir.function(symbol, pool.KERNEL_PARAMETERS | pointers, pool.PRELUDE + vectors.prelude(target), body)
 

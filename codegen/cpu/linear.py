@@ -4,12 +4,15 @@ import math
 from functools import partial
 
 from tscompile.codegen.cpu import rows, tir, vectors
+from tscompile.codegen.cpu.quantized import Matrix
 from tscompile.codegen.cpu.rows import Context, VectorTiles
 from tscompile.codegen.cpu.tir import Expr, Memory, index, let
 from tscompile.codegen.cpu.vectors import CACHE_LINE, Place
 from tscompile.codegen.spec import Chain
 from tscompile.ir.graph import Node
+from tscompile.ir.ops import Linear, expect
 from tscompile.ir.types import ITEM_BYTES, Tensor, Weight, ceil_div
+from tscompile.passes.memory import rounded_row_words
 
 
 def _normalised(context: Context, norm: Node) -> Memory:
@@ -41,30 +44,54 @@ def _epilogue(context: Context, tile: Memory, height: int, first_row: Expr, coun
             tir.first_case(cases)
 
 
+def _rounded(context: Context, matrix: Matrix, x: Place, count: Expr) -> Place:
+    """The input in 8 bits. Each thread rounds a single row for itself, and many rows are shared out."""
+    words = rounded_row_words(matrix.kind)
+    if context.spec.schedule.algorithm == "gemv":
+        rounded = Place(Memory.on_stack(words, "f32"), 0, words)
+        matrix.round_row(x, rounded)
+        return rounded
+    scratch, (start, stop) = context.memory["scratch"], context.team.share(count)
+    with tir.loop(stop, start) as row:
+        matrix.round_row(Place(x.memory, row * x.stride), Place(scratch, row * words))
+    context.team.arrive()
+    context.team.wait()
+    return Place(scratch, 0, words)
+
+
 def emit(context: Context) -> None:
     spec, team, schedule = context.spec, context.team, context.spec.schedule
-    x_name, weight_name = spec.anchor.inputs[:2]
-    x, weight, matrix = spec.type(x_name, Tensor), spec.type(weight_name, Weight), context.memory[weight_name]
-    height, item = weight.layout.height, ITEM_BYTES[weight.dtype]
-    panel_size, distance = weight.layout.offset(height, 0, x.width), schedule.prefetch * 1024 // item
+    x_name, name = spec.anchor.inputs[:2]
+    weight, stored = spec.type(name, Weight), context.memory[name]
+    codes, matrix = weight.parts[""], Matrix.named(name, weight, context.memory)
+    height, item = weight.layout.height, ITEM_BYTES[codes.dtype]
+    panel_size, distance = codes.offset(height, 0), schedule.prefetch * 1024 // item
 
     count = index(1) if schedule.algorithm == "gemv" else context.memory["count"].integer(0)
     blocks = let((count + schedule.m - 1) // schedule.m)
     start, stop = team.share(blocks * ceil_div(weight.shape[0], height))
     with tir.loop(distance * item // CACHE_LINE) as line:
-        matrix.prefetch(tir.divide(start, tir.maximum(blocks, 1)) * panel_size + line * (CACHE_LINE // item))
+        stored.prefetch(tir.divide(start, tir.maximum(blocks, 1)) * panel_size + line * (CACHE_LINE // item))
     team.wait()
 
     source = _normalised(context, spec.prologue) if spec.prologue else context.memory[x_name]
+    x = Place(source, 0, spec.type(x_name, Tensor).stride)
+    if expect(spec.anchor.op, Linear).arithmetic == "int8":
+        x = _rounded(context, matrix, x, count)
     tile = Memory.on_stack(schedule.m * height, "f32")
     with tir.loop(stop, start) as unit:
         panel, first_row = let(tir.divide(unit, blocks)), let(tir.remainder(unit, blocks) * schedule.m)
         live = let(tir.minimum(count - first_row, schedule.m))
 
         def multiply(tile_rows: int) -> None:
-            left, right = Place(source, first_row * x.stride, x.stride), Place(matrix, panel * panel_size)
-            ahead = Place(matrix, right.offset + distance)
-            sums = vectors.panel_product(context.target, tile_rows, left, right, weight.layout, x.width, ahead)
+            left = Place(x.memory, first_row * x.stride, x.stride)
+            if weight.quantization:
+                sums = matrix.product(context.target, tile_rows, left, panel * height, distance)
+            else:
+                right, ahead = (Place(stored, panel * panel_size + lead) for lead in (0, distance))
+                sums = vectors.panel_product(
+                    context.target, tile_rows, left, right, weight.layout, weight.shape[1], ahead
+                )
             for row, value in enumerate(sums):
                 tile.store(row * height, value)
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from tscompile.codegen.cpu import tir, vectors
 from tscompile.codegen.cpu.pool import Team
+from tscompile.codegen.cpu.quantized import Matrix
 from tscompile.codegen.cpu.tir import Expr, Memory, Variable, lanes_of, let, splat
 from tscompile.codegen.spec import Chain, Spec
 from tscompile.codegen.tiles import Function, Tiles
@@ -63,9 +64,18 @@ class VectorTiles(Tiles):
         kind, memory, row = self.spec.types[table], self.memory[table], self.memory[index].integer(self.row)
         if isinstance(kind, Tensor):
             return vectors.read(memory, row * kind.stride + self.column, self.lanes)
+        if isinstance(kind, Weight) and kind.quantization:
+            return Matrix.named(table, kind, self.memory).gather(row, self.column, self.lanes)
         weight, staged = expect(kind, Weight), Memory.on_stack(self.lanes, memory.dtype)
         with tir.loop(self.lanes) as lane:
             staged.store(lane, memory.load(weight.layout.offset(row, self.column + lane, weight.shape[1])))
+        return vectors.read(staged, 0, self.lanes)
+
+    def take_columns(self, name: str, order: str) -> Expr:
+        memory, start = self.memory[name], self.row * self.spec.type(name, Tensor).stride
+        staged = Memory.on_stack(self.lanes, memory.dtype)
+        with tir.loop(self.lanes) as lane:
+            staged.store(lane, memory.load(start + self.memory[order].integer(self.column + lane)))
         return vectors.read(staged, 0, self.lanes)
 
     def position(self, index: str) -> Expr:
@@ -98,6 +108,9 @@ class VectorTiles(Tiles):
                 return vectors.exp2(tile)
             case "erf":
                 return vectors.erf(tile)
+            case "round_byte":
+                limit = splat(127.0, lanes_of(tile))
+                return tir.intrinsic("roundeven", tir.maximum(tir.minimum(tile, limit), limit * -1.0))
             case "relu":
                 zero = splat(0.0, lanes_of(tile))
                 return tir.select(tile < zero, zero, tile)

@@ -10,7 +10,16 @@ from tvm.script.ir_builder import IRBuilder
 from tvm.tirx.script import builder
 
 Expr = Any  # a TVM expression; indices are int64
-STORAGE = {"bf16": "uint16", "f16": "float16", "f32": "float32", "i32": "int32", "i64": "int64"}
+STORAGE = {
+    "bf16": "uint16",
+    "f16": "float16",
+    "f32": "float32",
+    "fp8": "int8",
+    "i8": "int8",
+    "u8": "uint8",
+    "i32": "int32",
+    "i64": "int64",
+}
 
 let = builder.Bind
 minimum, maximum, select, reinterpret = tirx.min, tirx.max, tirx.Select, tirx.reinterpret
@@ -27,6 +36,10 @@ def dtype_of(value: Expr) -> str:
 
 def lanes_of(value: Expr) -> int:
     return int(dtype_of(value).partition("x")[2] or 1)
+
+
+def bits_of(value: Expr) -> int:
+    return int(value.ty.dtype.bits)
 
 
 def vector(dtype: str, lanes: int) -> str:

@@ -4,11 +4,12 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import cast
 
 from tscompile.codegen.cpu import tir
 from tscompile.codegen.cpu.tir import Expr, Memory, Variable, lanes_of, let, splat, vector
 from tscompile.codegen.tiles import LOG2_E
-from tscompile.ir.types import Panels
+from tscompile.ir.types import ITEM_BYTES, DType, Panels
 from tscompile.targets import Cpu
 
 CACHE_LINE = 64
@@ -39,6 +40,9 @@ def widen(stored: Expr, dtype: str) -> Expr:
     if dtype == "bf16":
         bits = stored.astype(vector("uint32", lanes)) << splat(16, lanes, "uint32")
         return tir.reinterpret(vector("float32", lanes), bits)
+    if dtype == "fp8":  # shifted into an f16, where the same exponent bits mean 256 times less
+        bits = (stored.astype(vector("int16", lanes)) << splat(7, lanes, "int16")) & splat(~0x4000, lanes, "int16")
+        return tir.reinterpret(vector("float16", lanes), bits).astype(vector("float32", lanes)) * 256.0
     return stored.astype(vector("float32", lanes))
 
 
@@ -127,7 +131,7 @@ def panel_product(
     native = run == 2 and left.memory.dtype == "bf16"
     ways = max(1, 4 // rows)  # independent sums, enough to hide the latency of an FMA
     sums = [[[Variable(splat(0.0, lanes)) for _ in range(halves)] for _ in range(rows)] for _ in range(ways)]
-    line = CACHE_LINE // (4 if panel.memory.dtype == "f32" else 2)
+    line = CACHE_LINE // ITEM_BYTES[cast(DType, panel.memory.dtype)]
 
     def turn(number: Expr, way: int, count: int) -> None:
         if ahead:

@@ -14,7 +14,7 @@ from tscompile.codegen.gpu.programs import Program
 from tscompile.codegen.spec import Spec
 from tscompile.ir.types import Tensor
 from tscompile.passes.memory import SAMPLER_SCRATCH
-from tscompile.passes.schedule import row_limit
+from tscompile.passes.problems import row_limit
 from tscompile.targets import Gpu
 from tsrun.schema import Argument, KernelEntry, Launch
 
@@ -36,6 +36,8 @@ def compile_programs(wanted: Iterable[Program], target: Gpu, progress: Progress)
 
 
 class GpuBackend(Backend):
+    target: Gpu
+
     def __init__(self, target: Gpu, sampled_vocabulary: int) -> None:
         self.target, self.sampled_vocabulary = target, sampled_vocabulary
         self.programs: dict[str, Program] = {}
@@ -52,6 +54,8 @@ class GpuBackend(Backend):
         for node in graph.nodes:
             spec = Spec.of(graph, node)
             places = frame.arguments(node, spec) | {"positions": frame.field("positions")}
+            if anchor := spec.kernel.anchor:
+                places["x_scales"] = places.get(anchor.inputs[0], [])  # they are in the padding of its rows
             key = (spec, row_limit(spec.rows, frame.tokens))
             if key not in self._rendered:
                 self._rendered[key] = programs.render(spec, key[1], self.target)

@@ -6,9 +6,24 @@ from dataclasses import dataclass
 from tscompile.codegen.spec import Chain, Spec
 from tscompile.codegen.tiles import Function, Tiles
 from tscompile.ir.ops import Norm, expect
-from tscompile.ir.types import ITEM_BYTES, Cache, Tensor, Weight
+from tscompile.ir.quantized import FP8_LARGEST
+from tscompile.ir.types import ITEM_BYTES, Cache, Quantization, Tensor, Weight
 
-TRITON_DTYPES = {"bf16": "tl.bfloat16", "f16": "tl.float16", "f32": "tl.float32"}
+TRITON_DTYPES = {
+    "bf16": "tl.bfloat16",
+    "f16": "tl.float16",
+    "f32": "tl.float32",
+    "fp8": "tl.float8e4nv",
+    "i8": "tl.int8",
+}
+
+
+def weight_tile(name: str, kind: Weight, rows: object, start: object, columns: int, scaled: bool = True) -> str:
+    """A call that decodes part of a quantized weight."""
+    format = expect(kind.quantization, Quantization)
+    wanted = {suffix for suffix in kind.parts if scaled or suffix != "_scales"}
+    parts = ", ".join(name + suffix if suffix in wanted else "None" for suffix in ("", "_scales", "_zeros"))
+    return f"weight_tile({parts}, {rows}, {start}, {columns}, {kind.shape[1]}, {format.element!r}, {format.group})"
 
 
 @dataclass(frozen=True)
@@ -98,15 +113,27 @@ class SourceTiles(Tiles):
 
     def write(self, name: str, tile: Code, shrink: int) -> None:
         kind = self.spec.type(name, Tensor)
+        if kind.dtype == "fp8":  # the tile is whole rows
+            step = self.bind(Code(f"tl.max(tl.abs({tile}), 1)[:, None] / {FP8_LARGEST} + 1e-30"))
+            place = f"{name}.to(tl.pointer_type(tl.float32)) + row * {kind.stride // 4} + {kind.scale_column // 4}"
+            self.work.append(f"tl.store({place}, {step}, mask=live)")
+            tile = tile * f"(1.0 / {step})"
         self._store(f"{name} + row * {kind.stride} + {self._column(shrink)}", tile, kind.dtype, shrink)
 
     def gather(self, table: str, index: str) -> Code:
         kind, row = self.spec.types[table], Code(f"{self._index(index)}.to(tl.int64)")
+        if isinstance(kind, Weight) and kind.quantization:
+            values = self._name(self.early, weight_tile(table, kind, row, "start", self.columns))
+            return values * self._load(self.early, f"{table}_rows + {row}", [])
         if isinstance(kind, Tensor):
             offset = row * kind.stride + self._column(1)
         else:
             offset = expect(kind, Weight).layout.offset(row, self._column(1), self.chain.width)
         return Code(f"{self._load(self.loads, f'{table} + {offset}', self._live + self._inside(1))}.to(tl.float32)")
+
+    def take_columns(self, name: str, order: str) -> Code:
+        place = f"{name} + row * {self.spec.type(name, Tensor).stride} + {self.read(order)}.to(tl.int32)"
+        return Code(f"{self._load(self.loads, place, self._live)}.to(tl.float32)")
 
     def position(self, index: str) -> Code:
         return Code(f"{self._index(index)}.to(tl.float32)")
@@ -131,7 +158,8 @@ class SourceTiles(Tiles):
         return Code(f"tl.interleave({even}, {odd})")
 
     def call(self, function: Function, tile: Code) -> Code:
-        return Code(f"tl.where({tile} < 0, 0.0, {tile})" if function == "relu" else f"tl.{function}({tile})")
+        forms = {"relu": "tl.where({0} < 0, 0.0, {0})", "round_byte": "tl.clamp(tl.floor({0} + 0.5), -127.0, 127.0)"}
+        return Code(forms.get(function, f"tl.{function}({{0}})").format(tile))
 
     def bind(self, tile: Code) -> Code:
         return self._name(self.work, tile)

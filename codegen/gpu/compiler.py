@@ -44,7 +44,9 @@ def compile_kernel(
         about = kernel.metadata
         assert about.global_scratch_size == about.profile_scratch_size == 0, "tsrun passes no scratch memory"
         dtypes = [
-            kind[len("tensordesc<") :].split("[")[0].replace("fp", "f") for kind in signature.values() if "<" in kind
+            kind[len("tensordesc<") :].split("[")[0].replace("fp8e4nv", "i8").replace("fp", "f")
+            for kind in signature.values()
+            if "<" in kind
         ]
         maps = [
             {"dtype": dtype, "box": list(entry["block_size"]), "swizzle": entry["swizzle"]}

@@ -2,25 +2,25 @@
 
 import itertools
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from tscompile.codegen.backend import parameter_names
+from tscompile.codegen.backend import parameter_dtypes
 from tscompile.codegen.cache import digest
-from tscompile.codegen.gpu.chains import TRITON_DTYPES, Code, SourceTiles
+from tscompile.codegen.gpu.chains import TRITON_DTYPES, Code, SourceTiles, weight_tile
 from tscompile.codegen.spec import Spec
 from tscompile.codegen.tiles import LOG2_E
-from tscompile.ir.ops import Norm, PagedAttention, expect
-from tscompile.ir.types import ITEM_BYTES, Cache, Tensor, Weight, ceil_div
+from tscompile.ir.ops import Linear, PagedAttention, expect, require
+from tscompile.ir.types import ITEM_BYTES, Cache, Tensor, Weight, ceil_div, round_up
 from tscompile.passes.memory import SAMPLER_CHUNK, partial_width, sampler_chunks
-from tscompile.passes.schedule import power_of_two
+from tscompile.passes.problems import power_of_two, thread_columns
 from tscompile.targets import MAX_SEQUENCES, Gpu
 from tsrun.sampling import FAILED, GREEDY_BELOW
 from tsrun.step import SAMPLING_FIELDS, SEQUENCE_FIELDS
 
-POINTERS = {"bf16": "*bf16", "f16": "*fp16", "f32": "*fp32", "i32": "*i32"}
+POINTERS = {"bf16": "*bf16", "f16": "*fp16", "f32": "*fp32", "fp8": "*fp8e4nv", "i8": "*i8", "u8": "*u8", "i32": "*i32"}
 ENDLESS = 2**31 - 1  # rows of the cache's tensor map: pages are committed as they are used
 
 _TEMPLATES = Environment(
@@ -51,15 +51,24 @@ def _source(template: str, name: str, signature: dict[str, str], **values: Any) 
     return "".join(f"{line}\n" for line in text.splitlines() if line.strip())
 
 
-def _program(spec: Spec, grid: list[int], maps: dict[str, tuple[list[int], list[int]]], **values: Any) -> Program:
+def _program(
+    spec: Spec,
+    grid: list[int],
+    maps: dict[str, tuple[list[int], list[int]]],
+    template: str | None = None,
+    pointers: dict[str, str] | None = None,
+    **values: Any,
+) -> Program:
     """`maps` gives the box, and the rows, columns and stride, of each operand that is read through a tensor map."""
-    schedule = spec.schedule
-    names = [*parameter_names(spec), *["feed"] * ("tokens" in spec.parameters)]
-    signature = {name: POINTERS[getattr(spec.types.get(name), "dtype", "i32")] for name in names}
-    if "scratch" in signature:
-        signature["scratch"] = "*fp32"
+    schedule, dtypes = spec.schedule, parameter_dtypes(spec) | (pointers or {})
+    if "tokens" in dtypes:
+        dtypes["feed"] = "i32"
+    signature = {name: POINTERS[dtype] for name, dtype in dtypes.items()}
     signature |= {name: f"tensordesc<{signature[name][1:]}{box}>" for name, (box, _) in maps.items()}
-    source = _source(schedule.algorithm, spec.kernel.title, signature, schedule=schedule, **values)
+    quantized = any(isinstance(kind, Weight) and kind.quantization for kind in spec.types.values())
+    source = _source(
+        template or schedule.algorithm, spec.kernel.title, signature, schedule=schedule, quantized=quantized, **values
+    )
     shapes = {name: shape for name, (_, shape) in maps.items()}
     return Program(
         spec.kernel.title, source, signature, schedule.warps, schedule.stages or 1, str(schedule), grid, shapes
@@ -71,11 +80,10 @@ def _branches(spec: Spec, parts: int = 1) -> tuple[list[dict[str, Any]], int]:
     branches, tiles, numbers = [], 0, itertools.count()
     for chain in spec.chains:
         step = columns = spec.schedule.n
-        if chain.norm:
-            step = expect(chain.norm.op, Norm).span
-            columns = power_of_two(step)
+        if chain.span:
+            step, columns = chain.span, power_of_two(chain.span)
         elif not chain.root:
-            step = columns = min(columns, power_of_two(chain.width))
+            step = columns = max(16, min(columns, power_of_two(chain.width)))
         code = SourceTiles(spec, chain, columns // parts, step, numbers)
         code.run(Code("product"))
         count = ceil_div(chain.width, step)
@@ -90,45 +98,73 @@ def _rows(spec: Spec, rows: int) -> Program:
     return _program(spec, [ceil_div(rows, spec.schedule.m), tiles, 1], {}, branches=branches)
 
 
-def _matmul(spec: Spec, rows: int, target: Gpu) -> Program:
-    schedule, (x, name) = spec.schedule, spec.anchor.inputs[:2]
-    weight, halved = spec.type(name, Weight), schedule.n > 128
-    height, depth = weight.shape
-    stride = weight.layout.offset(1, 0, depth)
-    branches, tiles = _branches(spec, 1 + halved)
-    shared: dict[str, Any] = {"branches": branches, "tiles": tiles, "weight": name, "depth": depth}
-    if schedule.algorithm == "gemm":
-        maps = {
-            x: ([schedule.m, schedule.k], [rows, depth, spec.type(x, Tensor).stride]),
-            name: ([schedule.n, schedule.k], [height, depth, stride]),
-        }
-        programs = ceil_div(rows, schedule.m) * tiles
-        grid = [min(programs, schedule.resident * target.multiprocessors or programs), 1, 1]
-        return _program(
-            spec, grid, maps, x=x, band=(2048 if depth <= 4096 else 1024) // schedule.m, halved=halved, **shared
-        )
-    norm, chunk = spec.prologue, schedule.warps * 32 * 16 // ITEM_BYTES[weight.dtype]  # 16 bytes a thread
-    return _program(
-        *(spec, [tiles, 1, 1], {}),
-        x=norm.inputs[0] if norm else x,
-        norm=norm and norm.op,
-        norm_weights=norm.inputs[1:] if norm else (),
-        chunk=chunk,
-        parts=range(0, depth, chunk),
-        weight_stride=stride,
-        **shared,
+def _matmul_values(spec: Spec, parts: int = 1) -> dict[str, Any]:
+    name = spec.anchor.inputs[1]
+    weight, (branches, tiles) = spec.type(name, Weight), _branches(spec, parts)
+    values = {"weight": name, "height": weight.shape[0], "depth": weight.shape[1], "branches": branches, "tiles": tiles}
+    return values | {"weight_tile": partial(weight_tile, name, weight)}
+
+
+def _gemv(spec: Spec) -> Program:
+    weight, values, norm = spec.type(spec.anchor.inputs[1], Weight), _matmul_values(spec), spec.prologue
+    threads, span, depth = 32 * spec.schedule.warps, thread_columns(weight), weight.shape[1]
+    values |= {"x": (norm or spec.anchor).inputs[0], "norm": norm and norm.op, "parts": range(0, depth, threads * span)}
+    values |= {"norm_weights": norm.inputs[1:] if norm else ()}
+    grid = [values["tiles"], 1, 1]
+    if not weight.quantization:
+        return _program(spec, grid, {}, chunk=threads * span, weight_stride=weight.offset(1, 0), **values)
+    values |= {"format": weight.quantization, "integer": expect(spec.anchor.op, Linear).arithmetic == "int8"}
+    return _program(spec, grid, {}, "quantized_gemv", threads=threads, span=span, padded=round_up(depth, 32), **values)
+
+
+def _expansion(name: str, weight: Weight, dtype: str, values: dict[str, Any]) -> Program:
+    (height, depth), m, n = weight.shape, 16, 256
+    signature = {name + suffix: POINTERS[part.dtype] for suffix, part in weight.parts.items()} | {
+        "scratch": POINTERS[dtype]
+    }
+    source = _source("expand", "expand", signature, quantized=True, m=m, n=n, stride=round_up(depth, 32), **values)
+    return Program("expand", source, signature, 4, 1, "", [ceil_div(depth, n), ceil_div(height, m), 1])
+
+
+def _gemm(spec: Spec, rows: int, target: Gpu) -> list[Program]:
+    schedule, arithmetic, (x, name) = spec.schedule, expect(spec.anchor.op, Linear).arithmetic, spec.anchor.inputs[:2]
+    x_type, weight, halved = spec.type(x, Tensor), spec.type(name, Weight), schedule.n > 128
+    values, (height, depth) = _matmul_values(spec, 1 + halved), weight.shape
+    decodes, right = bool(weight.quantization) and arithmetic == "float", "scratch" if arithmetic == "expand" else name
+    maps = {x: ([schedule.m, schedule.k], [rows, depth, x_type.stride])}
+    if not decodes:
+        stride = round_up(depth, 32) if weight.quantization else weight.offset(1, 0)
+        maps[right] = ([schedule.n, schedule.k], [height, depth, stride])
+    pointers = (
+        {"scratch": str(x_type.dtype)} if arithmetic == "expand" else {"x_scales": "f32"} if arithmetic == "fp8" else {}
     )
+    programs = ceil_div(rows, schedule.m) * values["tiles"]
+    grid = [min(programs, schedule.resident * target.multiprocessors or programs), 1, 1]
+    band = (2048 if depth * ITEM_BYTES[x_type.dtype] <= 8192 else 1024) // schedule.m
+    about: dict[str, Any] = {
+        "x": x,
+        "x_type": x_type,
+        "right": right,
+        "decodes": decodes,
+        "band": band,
+        "halved": halved,
+    }
+    about["group"] = weight.quantization and weight.quantization.group
+    require(not (decodes and about["group"]) or about["group"] % schedule.k == 0, "a turn must stay within a group")
+    product = _program(spec, grid, maps, "gemm", pointers, **about, **values)
+    return [_expansion(name, weight, x_type.dtype, values), product] if arithmetic == "expand" else [product]
 
 
 def _attention(spec: Spec, rows: int) -> list[Program]:
     schedule, op = spec.schedule, expect(spec.anchor.op, PagedAttention)
-    queries, keys, values, out = spec.anchor.inputs + spec.anchor.outputs
+    queries, keys, values, *steps, out = spec.anchor.inputs + spec.anchor.outputs
     q, kind = spec.type(queries, Tensor), spec.type(keys, Cache)
     group, width = q.width // (kind.heads * kind.head_dim), power_of_two(kind.depth)
-    shared = {
+    shared: dict[str, Any] = {
         **{"queries": queries, "keys": keys, "values": values, "out": out, "cache": kind, "group": group},
         **{"width": width, "stride": q.stride, "window": op.window, "scale": op.scale * LOG2_E},
-        "dtype": TRITON_DTYPES[kind.dtype],
+        "dtype": TRITON_DTYPES[kind.arithmetic],
+        "steps": steps,
         "tile_tokens": schedule.m // group,
         "page_blocks": kind.page // schedule.n,
         "page_size": spec.page_bytes // ITEM_BYTES[kind.dtype],
@@ -152,8 +188,10 @@ def render(spec: Spec, rows: int, target: Gpu) -> list[Program]:
     match spec.schedule.algorithm:
         case "rows":
             return [_rows(spec, rows)]
-        case "gemv" | "gemm":
-            return [_matmul(spec, rows, target)]
+        case "gemv":
+            return [_gemv(spec)]
+        case "gemm":
+            return _gemm(spec, rows, target)
     return _attention(spec, rows)
 
 

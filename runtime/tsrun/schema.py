@@ -92,12 +92,20 @@ class Launch(TypedDict):
     arguments: list[Argument]
 
 
+class Choice(TypedDict):
+    problem: str
+    schedule: str
+    count: int
+    predicted_us: float
+
+
 class Bucket(TypedDict):
     tokens: int
     arena_bytes: int
     logits_offset: int
     logits_stride: int
     launches: list[Launch]
+    choices: list[Choice]
 
 
 class Plan(TypedDict):

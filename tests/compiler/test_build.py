@@ -95,7 +95,7 @@ def test_the_commands(checkpoint, tmp_path):
     assert "repeat_heads" in (tmp_path / "ir" / host().name / "00-model.txt").read_text()
     assert "left norm unfused" in next((tmp_path / "ir" / host().name / "bucket-64").glob("*-fuse.txt")).read_text()
     assert json.loads(command("inspect", tmp_path / "m.tsa", "--json").stdout)["model"]["family"] == "qwen3"
-    assert "paged_attention" in command("inspect", tmp_path / "m.tsa").stdout
+    assert "flash_attention" in command("inspect", tmp_path / "m.tsa").stdout
     assert [target["name"] for target in json.loads(command("targets", "--json").stdout)] == list(TARGETS)
     assert json.loads(command("verify", tmp_path / "m.tsa", "--against", checkpoint("qwen3"), "--json").stdout)[
         "passed"

@@ -7,7 +7,7 @@ from tscompile import passes
 from tscompile.frontend import read_source
 from tscompile.ir.reference import Evaluator
 from tscompile.ir.types import ITEM_BYTES, Tensor
-from tscompile.passes.schedule import row_limit
+from tscompile.passes.problems import row_limit
 from tscompile.targets import TARGETS
 from tscompile.verify import reference_logits
 from tsrun.sampling import Sampling

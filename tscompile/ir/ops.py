@@ -58,11 +58,20 @@ class Gather(Op):
         return (Tensor(expect(index, Index).rows, width),)
 
 
+# How a matmul multiplies:
+#   float   a float weight as it is, or a quantized one decoded in registers
+#   int8    integer dot products, with activations rounded to 8 bits in blocks of at most 32
+#   fp8     fp8 tensor cores, with activations rounded to fp8 row by row
+#   expand  the weight decoded once into scratch space, for a float matmul over many rows
+Arithmetic = Literal["float", "int8", "fp8", "expand"]
+
+
 @dataclass(frozen=True)
 class Linear(Op):
     """(x, weight[, bias]): x times the weight's transpose, with its columns cut into one result a section."""
 
     sections: tuple[int, ...]
+    arithmetic: Arithmetic = "float"
 
     def infer(self, inputs: tuple[Type, ...]) -> tuple[Type, ...]:
         x, shape = expect(inputs[0], Tensor), expect(inputs[1], Weight).shape
@@ -81,6 +90,16 @@ class Norm(Op):
 
     def infer(self, inputs: tuple[Type, ...]) -> tuple[Type, ...]:
         _vectors(inputs[1:], self.span)
+        return (_heads(inputs[0], self.span),)
+
+
+@dataclass(frozen=True)
+class Copy(Op):
+    """A copy, made whole rows of `span` columns at a time, so that it can be stored with a scale for each row."""
+
+    span: int
+
+    def infer(self, inputs: tuple[Type, ...]) -> tuple[Type, ...]:
         return (_heads(inputs[0], self.span),)
 
 
@@ -197,7 +216,10 @@ class Attention(Op):
 
 @dataclass(frozen=True)
 class CacheWrite(Op):
-    """(x, slots): stores the step's keys or values. The result is the cache, which lasts from step to step."""
+    """(x, slots[, steps]): stores the step's keys or values. The result is the cache, which lasts from step to step.
+
+    An i8 cache holds whole multiples of each column's step.
+    """
 
     cache: Cache = field(repr=False)
 
@@ -205,12 +227,14 @@ class CacheWrite(Op):
         x = expect(inputs[0], Tensor)
         require(x.width == self.cache.heads * self.cache.head_dim, f"{x} does not fit {self.cache}")
         require(x.rows == expect(inputs[1], Index).rows == "tokens", "every token must be cached")
+        require(len(inputs) == 2 + (self.cache.dtype == "i8"), "an i8 cache, and no other, needs steps")
+        _vectors(inputs[2:], x.width)
         return (self.cache,)
 
 
 @dataclass(frozen=True)
 class PagedAttention(Op):
-    """(q, keys, values): attention in which each cached head serves a group of query heads."""
+    """(q, keys, values[, their steps]): attention in which each cached head serves a group of query heads."""
 
     scale: float
     window: int | None = None

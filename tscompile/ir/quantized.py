@@ -8,6 +8,7 @@ import torch
 from tscompile.ir.types import DType, Element, Quantization
 
 TORCH_DTYPES: dict[DType, torch.dtype] = {"bf16": torch.bfloat16, "f16": torch.float16, "f32": torch.float32}
+FP8_LARGEST = 448.0
 FP4_VALUES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 
 

@@ -40,6 +40,11 @@ def _rope(op: ops.Rope, x: torch.Tensor, positions: torch.Tensor) -> torch.Tenso
     return heads.flatten(1)
 
 
+def step_inputs(step: Step) -> dict[str, torch.Tensor]:
+    fields = (step.tokens, step.positions, step.slots, [output.row for output in step.outputs])
+    return {name: torch.tensor(field, dtype=torch.long) for name, field in zip(INPUTS, fields, strict=True)}
+
+
 class Evaluator:
     """Runs steps of a graph, keeping the keys and values of earlier ones."""
 
@@ -48,16 +53,18 @@ class Evaluator:
         self.caches: dict[str, torch.Tensor] = {}
 
     def __call__(self, step: Step) -> torch.Tensor:
-        fields = (step.tokens, step.positions, step.slots, [output.row for output in step.outputs])
-        values = {name: torch.tensor(field, dtype=torch.long) for name, field in zip(INPUTS, fields, strict=True)}
+        values = step_inputs(step)
         for node in self.graph.leaves():
             inputs = [
                 values[name] if name in values else as_float(materialise(self.graph.constants[name], self.read))
                 for name in node.inputs
             ]
-            result = self._apply(node, inputs, step)
-            values.update(zip(node.outputs, result if isinstance(result, tuple) else (result,), strict=True))
+            values.update(zip(node.outputs, self.apply(node, inputs, step), strict=True))
         return values[self.graph.result]
+
+    def apply(self, node: Node, inputs: list[torch.Tensor], step: Step) -> tuple[torch.Tensor, ...]:
+        result = self._apply(node, inputs, step)
+        return result if isinstance(result, tuple) else (result,)
 
     def _apply(self, node: Node, inputs: list[torch.Tensor], step: Step) -> torch.Tensor | tuple[torch.Tensor, ...]:
         x, *rest = inputs
@@ -92,7 +99,11 @@ class Evaluator:
                 return _turn(_heads(x, rest[0].shape[1]), turns).flatten(1)
             case ops.RepeatHeads(head_dim, times):
                 return _heads(x, head_dim).repeat_interleave(times, 1).flatten(1)
+            case ops.Copy():
+                return x
             case ops.CacheWrite():
+                if len(rest) > 1:
+                    x = (x / rest[1]).round().clamp(-127, 127) * rest[1]
                 return self._remember(node.outputs[0], x, step)
             case ops.Attention(head_dim, scale, window):
                 k, v = (self._remember(f"{node.outputs[0]}.{index}", rest[index], step) for index in range(2))
@@ -118,8 +129,8 @@ def _attend(
         slots = torch.tensor(step.pages)[first_page + seen // size] * size + seen % size
         age = seen[end - count :, None] - seen
         rows = (q[first_row : first_row + count], k[slots], v[slots])
-        query, key, value = (_heads(part, head_dim).transpose(0, 1) for part in rows)
+        query, key, value = (_heads(part, head_dim).transpose(0, 1)[None] for part in rows)
         visible = (age >= 0) & (age < (window or end))
         heads = functional.scaled_dot_product_attention(query, key, value, visible, scale=scale, enable_gqa=True)
-        results.append(heads.transpose(0, 1).flatten(1))
+        results.append(heads[0].transpose(0, 1).flatten(1))
     return torch.cat(results)

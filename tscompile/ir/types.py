@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-DType = Literal["bf16", "f16", "f32"]
-ITEM_BYTES: dict[DType, int] = {"bf16": 2, "f16": 2, "f32": 4}
+DType = Literal["bf16", "f16", "f32", "fp8", "i8", "u8"]
+ITEM_BYTES: dict[DType, int] = {"bf16": 2, "f16": 2, "f32": 4, "fp8": 1, "i8": 1, "u8": 1}
 
 # A step has a row for each of its tokens, and a few of those are outputs: rows whose logits are wanted.
 Rows = Literal["tokens", "outputs"]
@@ -42,16 +42,20 @@ class Panels:
 
 @dataclass(frozen=True)
 class Tensor:
-    """An activation, row-major."""
+    """An activation, row-major. In fp8, each row has an f32 scale in its padding."""
 
     rows: Rows
     width: int
     dtype: DType = "f32"
 
     @property
+    def scale_column(self) -> int:
+        return round_up(self.width, 64)
+
+    @property
     def stride(self) -> int:
         """Rows are padded to whole vectors, and kept from all falling into the same cache sets."""
-        stride = round_up(self.width, 64)
+        stride = self.scale_column + 128 * (self.dtype == "fp8")
         return stride + 64 * (stride % 1024 == 0)
 
     def __str__(self) -> str:
@@ -97,7 +101,32 @@ class Weight:
     quantization: Quantization | None = None
 
     @property
+    def parts(self) -> "dict[str, Weight]":
+        """The plain arrays that hold this weight, by the suffix of their names. `layout` is that of the first.
+
+        A row of codes is padded to 32 columns. With 4 bits, byte i of each four holds columns i and i + 4 of eight.
+        """
+        if not (format := self.quantization):
+            return {"": self}
+        (rows, columns), beside = self.shape, Panels(self.layout.height)
+        width = round_up(columns, 32) * format.bits // 8
+        parts = {
+            "": Weight((rows, width), "fp8" if format.element == "fp8" else "u8", self.layout),
+            "_rows": Weight((rows, 1), "f32", beside),
+        }
+        if format.group:
+            parts["_scales"] = Weight((rows, columns // format.group), format.scale, beside)
+        if format.zeros:
+            parts["_zeros"] = Weight((rows, columns // format.group), "i8", beside)
+        return parts
+
+    def offset(self, row: Any, column: Any) -> Any:
+        return self.layout.offset(row, column, self.shape[-1])
+
+    @property
     def bytes(self) -> int:
+        if self.quantization:
+            return sum(part.bytes for part in self.parts.values())
         rows, columns = self.layout.padded(*(1, *self.shape)[-2:])
         return rows * columns * ITEM_BYTES[self.dtype]
 
@@ -116,6 +145,7 @@ class Cache:
     dtype: DType
     layout: Panels
     transposed: bool
+    arithmetic: DType  # of attention's operands; an i8 cache is widened to it
 
     @property
     def head_size(self) -> int:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 
 from tscompile.ir.constants import Constant, Literal, Permuted, Stacked, Stored
-from tscompile.ir.quantized import Data, as_float, rearrange_rows
+from tscompile.ir.quantized import Data, Quantized, rearrange_rows
 from tscompile.ir.types import Weight
 
 Reader = Callable[[str], Data]
@@ -32,9 +32,20 @@ def materialise(source: Constant, read: Reader) -> Data:
             return rearrange_rows(permute, materialise(inner, read))
 
 
-def pack(data: Data, kind: Weight) -> torch.Tensor:
+def split_parts(data: Data) -> dict[str, torch.Tensor]:
+    """The arrays that `Weight.parts` describes."""
+    if not isinstance(data, Quantized):
+        return {"": data}
+    codes = torch.nn.functional.pad(data.codes, (0, -data.codes.shape[1] % 32))
+    if data.format.bits == 4:
+        nibbles = torch.unflatten(codes, 1, (-1, 2, 4))
+        codes = (nibbles[:, :, 0] | nibbles[:, :, 1] << 4).flatten(1)
+    arrays = {"": codes, "_rows": data.row_scales[:, None], "_scales": data.scales, "_zeros": data.zeros}
+    return {suffix: array for suffix, array in arrays.items() if array is not None}
+
+
+def pack(tensor: torch.Tensor, kind: Weight) -> torch.Tensor:
     """The tensor's elements in the order that `kind.layout.offset` gives."""
-    tensor = data if isinstance(data, torch.Tensor) else as_float(data)
     matrix, layout = tensor.reshape(-1, kind.shape[-1]), kind.layout
     rows, columns = layout.padded(*matrix.shape)
     if (rows, columns) != matrix.shape:

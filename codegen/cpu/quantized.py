@@ -1,0 +1,186 @@
+"""Quantized weights on a CPU: rounding activations to 8 bits, and one panel's product."""
+
+from dataclasses import dataclass
+
+from tscompile.codegen.cpu import tir, vectors
+from tscompile.codegen.cpu.tir import Expr, Memory, Variable, lanes_of, let, splat, vector
+from tscompile.codegen.cpu.vectors import CACHE_LINE, Place
+from tscompile.ir.ops import expect
+from tscompile.ir.quantized import FP4_VALUES
+from tscompile.ir.types import Panels, Quantization, Weight, round_up
+from tscompile.passes.memory import activation_block
+from tscompile.targets import Cpu
+
+FP4_OFFSET = 12  # twice an fp4 value is a whole number, and this much more is never negative
+SCALES_AHEAD = 512  # values by which scales are prefetched
+X86_NAMES = {
+    "multiply_bytes": {256: "avx2.pmadd.ub.sw", 512: "avx512.pmaddubs.w.512"},
+    "multiply_halves": {256: "avx2.pmadd.wd", 512: "avx512.pmaddw.d.512"},
+    "look_up": {256: "avx2.pshuf.b", 512: "avx512.pshuf.b.512"},
+}
+
+
+def _x86(name: str, element: str, *operands: Expr) -> Expr:
+    """An instruction on whole registers of `element` values."""
+    size = lanes_of(operands[0]) * tir.bits_of(operands[0])
+    dtype = vector(element, size // int(element.removeprefix("int")))
+    return tir.intrinsic(f"x86.{X86_NAMES[name][size]}", *operands, dtype=dtype)
+
+
+def _bytes(words: Expr) -> Expr:
+    return tir.reinterpret(vector("int8", 4 * lanes_of(words)), words)
+
+
+def _nibbles(words: Expr) -> list[Expr]:
+    mask, shift = (splat(number, lanes_of(words), "int32") for number in (0x0F0F0F0F, 4))
+    return [let(words & mask), let((words >> shift) & mask)]
+
+
+def _dot(target: Cpu, sums: Expr, codes: Expr, x: Expr, wide: bool) -> Expr:
+    """Adds to each lane its four unsigned `codes` times the four signed bytes of `x`."""
+    lanes = target.lanes
+    if target.int8_dot:
+        return tir.intrinsic("x86.avx512.vpdpbusd.512", sums, _bytes(codes), _bytes(x))
+    for part, weight in zip(_nibbles(codes) if wide else [codes], (1, 16), strict=False):  # whole bytes would saturate
+        pairs = _x86("multiply_bytes", "int16", _bytes(part), _bytes(x))
+        sums = sums + _x86("multiply_halves", "int32", pairs, splat(weight, 2 * lanes, "int16"))
+    return sums
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """A quantized weight, and the memory of its parts."""
+
+    kind: Weight
+    parts: dict[str, Memory]
+
+    @staticmethod
+    def named(name: str, kind: Weight, memory: dict[str, Memory]) -> "Matrix":
+        return Matrix(kind, {suffix: memory[name + suffix] for suffix in kind.parts})
+
+    @property
+    def format(self) -> Quantization:
+        return expect(self.kind.quantization, Quantization)
+
+    def beside(self, suffix: str, row: Expr, column: Expr, lanes: int) -> Expr:
+        """The scales or zeros of `lanes` rows from `row`, for the group that holds `column`."""
+        group = 0 if suffix == "_rows" else column // self.format.group
+        return vectors.read(self.parts[suffix], self.kind.parts[suffix].offset(row, group), lanes)
+
+    def gather(self, row: Expr, first: Expr, lanes: int) -> Expr:
+        format, staged = self.format, Memory.on_stack(lanes, "f32")
+        with tir.loop(lanes) as lane:
+            column = let(first + lane)
+            byte = column // 8 * 4 + column % 4 if format.bits == 4 else column
+            code = self.parts[""].load(self.kind.parts[""].offset(row, byte))
+            if format.element == "fp8":
+                value = vectors.widen(code, "fp8")
+            else:
+                code = code.astype("int64") >> column % 8 // 4 * 4 & 15 if format.bits == 4 else code.astype("int64")
+                value = (code - 2 ** (format.bits - 1)).astype("float32")
+            if format.element == "fp4":
+                magnitude = (tir.index(sum(int(2 * v) << 4 * i for i, v in enumerate(FP4_VALUES))) >> code % 8 * 4) & 15
+                value = (magnitude * (1 - code // 8 * 2)).astype("float32") * 0.5
+            value = value - self.beside("_zeros", row, column, 1) if format.zeros else value
+            staged.store(lane, value * self.beside("_scales", row, column, 1) if format.group else value)
+        return staged.load(0, lanes) * self.beside("_rows", row, 0, 1)
+
+    def round_row(self, source: Place, rounded: Place) -> None:
+        """Writes one row as `rounded_row_words` describes it."""
+        depth, block = self.kind.shape[1], activation_block(self.kind)
+        padded = round_up(depth, block)
+        with tir.loop(padded // block) as number:
+            x = vectors.read(source.memory, source.offset + number * block, block)
+            if padded != depth:
+                x = let(
+                    tir.select(
+                        tir.ramp(block) < splat((depth - number * block).astype("int32"), block), x, splat(0.0, block)
+                    )
+                )
+            peak = vectors.greatest(tir.intrinsic("fabs", x))
+            levels = let(tir.intrinsic("roundeven", x * (127.0 / (peak + 1e-30))))
+            codes = levels.astype(vector("int32", block)).astype(vector("int8", block))
+            rounded.memory.store(
+                rounded.offset + number * (block // 4), tir.reinterpret(vector("float32", block // 4), codes)
+            )
+            total, place = vectors.total(levels), rounded.offset + padded // 4 + 2 * number
+            offset = FP4_OFFSET if self.format.element == "fp4" else 2 ** (self.format.bits - 1)
+            rounded.memory.store(place, peak * (1 / 127) + total * 0.0)  # the sum carries any NaN into the scale
+            rounded.memory.store(place + 1, tir.reinterpret("float32", total.astype("int32") * -offset))
+
+    def _unpack(self, words: Expr) -> list[Expr]:
+        """Vectors of unsigned codes, each for four more columns."""
+        if self.format.bits == 8:
+            return [words]
+        if self.format.element == "int4":
+            return _nibbles(words)
+        values = [FP4_OFFSET + int(2 * sign * value) for sign in (1, -1) for value in FP4_VALUES]
+        size = 4 * lanes_of(words)
+        table = tir.shuffle([splat(value, 1, "int8") for value in values] * (size // 16), range(size))
+        looked_up = (_x86("look_up", "int8", table, _bytes(part)) for part in _nibbles(words))
+        return [let(tir.reinterpret(tir.dtype_of(words), part)) for part in looked_up]
+
+    def _integer_product(self, target: Cpu, rows: int, left: Place, first: Expr, distance: int) -> list[Expr]:
+        format, lanes, height, block = self.format, target.lanes, self.kind.layout.height, activation_block(self.kind)
+        padded, starts = round_up(self.kind.shape[1], block), range(0, height, lanes)
+        totals = [[Variable(splat(0.0, lanes)) for _ in starts] for _ in range(rows)]
+        block_bytes, panel = height * block * format.bits // 8, let(self.kind.parts[""].offset(first, 0))
+        with tir.loop(padded // block) as number:
+            start, column = let(panel + number * block_bytes), number * block
+            for line in range(0, block_bytes, CACHE_LINE):
+                self.parts[""].prefetch(start + distance + line)
+            if format.group:
+                self.parts["_scales"].prefetch(
+                    self.kind.parts["_scales"].offset(first, column // format.group) + SCALES_AHEAD
+                )
+            about = [left.offset + row * left.stride + padded // 4 + 2 * number for row in range(rows)]
+            offsets = [let(tir.reinterpret("int32", left.memory.load(place + 1))) for place in about]
+            sums = [[splat(offset, lanes)] * len(starts) for offset in offsets]
+            for word in range(block * format.bits // 32):
+                stored = (self.parts[""].load(start + 4 * (word * height + half), 4 * lanes) for half in starts)
+                halves = [self._unpack(let(tir.reinterpret(vector("int32", lanes), part))) for part in stored]
+                for part, codes in enumerate(zip(*halves, strict=True)):
+                    for row in range(rows):
+                        place = (
+                            left.offset + row * left.stride + number * (block // 4) + word * (8 // format.bits) + part
+                        )
+                        x = let(splat(tir.reinterpret("int32", left.memory.load(place)), lanes))
+                        sums[row] = [
+                            let(_dot(target, s, c, x, format.bits == 8)) for s, c in zip(sums[row], codes, strict=True)
+                        ]
+            for half, lane in enumerate(starts):
+                scales = self.beside("_scales", first + lane, column, lanes) if format.group else None
+                for row in range(rows):
+                    product, scale = (
+                        sums[row][half].astype(vector("float32", lanes)),
+                        splat(left.memory.load(about[row]), lanes),
+                    )
+                    if format.zeros:
+                        x_sum = offsets[row].astype("float32") * -(0.5 ** (format.bits - 1))
+                        product = product - self.beside("_zeros", first + lane, column, lanes) * x_sum
+                    scale = scale if scales is None else scale * scales
+                    totals[row][half].set(vectors.fma(product, scale, totals[row][half].value))
+        merged = [tir.shuffle([cell.value for cell in cells], range(height)) for cells in totals]
+        return [value * 0.5 for value in merged] if format.element == "fp4" else merged
+
+    def _float_product(self, target: Cpu, rows: int, left: Place, first: Expr, distance: int) -> list[Expr]:
+        height, depth = self.kind.layout.height, self.kind.shape[1]
+        size, totals = self.format.group or depth, [Variable(splat(0.0, height)) for _ in range(rows)]
+        with tir.loop(depth // size) as group:
+            start, x = (
+                self.kind.parts[""].offset(first, group * size),
+                Place(left.memory, left.offset + group * size, left.stride),
+            )
+            codes, ahead = Place(self.parts[""], start), Place(self.parts[""], start + distance)
+            sums = vectors.panel_product(target, rows, x, codes, Panels(height), size, ahead)
+            scales = self.beside("_scales", first, group * size, height) if self.format.group else splat(1.0, height)
+            for cell, value in zip(totals, sums, strict=True):
+                cell.set(vectors.fma(value, scales, cell.value))
+        return [cell.value for cell in totals]
+
+    def product(self, target: Cpu, rows: int, left: Place, first: Expr, distance: int) -> list[Expr]:
+        """Like `panel_product`, for the panel from row `first`. `left` holds rounded rows, unless the weight is fp8."""
+        multiply = self._float_product if self.format.element == "fp8" else self._integer_product
+        sums = multiply(target, rows, left, first, distance)
+        scales = self.beside("_rows", first, 0, self.kind.layout.height)
+        return [value * scales for value in sums]

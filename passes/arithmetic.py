@@ -1,0 +1,49 @@
+"""Quantization-aware scheduling: picks how each quantized matmul multiplies in this bucket."""
+
+from dataclasses import replace
+
+from tscompile.ir.graph import Builder, Graph
+from tscompile.ir.ops import Arithmetic, Copy, Linear, Norm
+from tscompile.ir.types import Quantization, Tensor
+from tscompile.passes.cost import predicted_seconds
+from tscompile.passes.problems import Matmul, RowWalk, matmul_of
+from tscompile.targets import MAX_SEQUENCES, Cpu, Target
+
+FP8_SIDE = 2048  # narrower models lose more to fp8 activations, and gain less time
+
+
+def _options(format: Quantization, problem: Matmul, target: Target) -> list[Arithmetic]:
+    """Those that have a kernel, the more exact first."""
+    if isinstance(target, Cpu):
+        return ["float" if format.element == "fp8" else "int8"]
+    if problem.rows == 1:
+        return ["int8" if format.element.startswith("int") else "float"]
+    if problem.rows <= MAX_SEQUENCES:  # so the head, whose expansion would be huge, is always decoded in registers
+        return ["float"]
+    native = (
+        format == Quantization("fp8") and "fp8" in target.rates.operations and min(problem.weight.shape) >= FP8_SIDE
+    )
+    return ["float", "expand", "fp8"] if native else ["float", "expand"]
+
+
+def _seconds(problem: Matmul, arithmetic: Arithmetic, target: Target) -> float:
+    copying = predicted_seconds(RowWalk("copy", problem.rows, problem.depth), target) if arithmetic == "fp8" else 0
+    return copying + predicted_seconds(replace(problem, arithmetic=arithmetic, activation="bf16"), target)
+
+
+def choose_arithmetic(graph: Graph, target: Target, tokens: int) -> Graph:
+    """fp8 tensor cores need their input in fp8: a norm stores it so directly, and anything else gets a copy."""
+    builder = Builder(graph)
+    for node in graph.nodes:
+        problem = matmul_of(graph, node, tokens) if isinstance(node.op, Linear) else None
+        if problem and (format := problem.weight.quantization):
+            costs = {option: _seconds(problem, option, target) for option in _options(format, problem, target)}
+            arithmetic, x = min(costs, key=costs.__getitem__), node.inputs[0]
+            if arithmetic == "fp8":
+                source = graph.producers[x].op
+                if not (isinstance(source, Norm) and source.span == problem.depth and len(graph.readers[x]) == 1):
+                    x = builder(Copy(problem.depth), x)
+                builder.types[x] = replace(graph.type(node.inputs[0], Tensor), dtype="fp8")
+            node = replace(node, op=Linear(problem.sections, arithmetic), inputs=(x, *node.inputs[1:]))
+        builder.nodes.append(node)
+    return builder.finish(graph.result)

@@ -1,0 +1,108 @@
+"""Kernels reduced to the shapes and formats that their cost and their schedule depend on."""
+
+from dataclasses import dataclass, replace
+
+from tscompile.ir.graph import Graph, Kernel, Node
+from tscompile.ir.ops import Arithmetic, Linear, expect
+from tscompile.ir.types import ITEM_BYTES, Cache, DType, Rows, Tensor, Weight, ceil_div
+from tscompile.targets import MAX_SEQUENCES
+
+
+def row_limit(rows: Rows, tokens: int) -> int:
+    return tokens if rows == "tokens" else min(tokens, MAX_SEQUENCES)
+
+
+def power_of_two(count: int) -> int:
+    """The smallest that is at least `count`."""
+    return 1 << (count - 1).bit_length()
+
+
+def thread_columns(weight: Weight) -> int:
+    """The columns of a row that a GPU thread reads at once: 16 bytes, within one group."""
+    format = weight.quantization
+    return min(128 // format.bits, format.group or 32) if format else 16 // ITEM_BYTES[weight.dtype]
+
+
+@dataclass(frozen=True)
+class Matmul:
+    title: str
+    rows: int
+    sections: tuple[int, ...]
+    weight: Weight
+    activation: DType
+    arithmetic: Arithmetic
+
+    @property
+    def depth(self) -> int:
+        return self.weight.shape[1]
+
+    @property
+    def group(self) -> int:
+        return self.weight.quantization.group if self.weight.quantization else 0
+
+    @property
+    def decodes(self) -> bool:
+        """Whether the inner loop turns codes into floats."""
+        return self.weight.quantization is not None and self.arithmetic == "float"
+
+    @property
+    def item(self) -> int:
+        """Bytes of each value that the tensor cores take."""
+        return max(ITEM_BYTES[self.activation], 1 if self.weight.quantization else ITEM_BYTES[self.weight.dtype])
+
+    def __str__(self) -> str:
+        format = f"{self.weight.quantization} by {self.arithmetic}" if self.weight.quantization else self.weight.dtype
+        return f"{self.title} {self.rows}x{'+'.join(map(str, self.sections))}x{self.depth} {format}"
+
+    def tiles(self, m: int, n: int) -> int:
+        return ceil_div(self.rows, m) * sum(ceil_div(width, n) for width in self.sections)
+
+    def unquantized(self) -> "Matmul":
+        """What is left once the weight is expanded."""
+        return replace(self, weight=Weight(self.weight.shape, self.activation), arithmetic="float")
+
+
+@dataclass(frozen=True)
+class Attend:
+    rows: int
+    kv_heads: int
+    group: int
+    depth: int
+    dtype: DType
+    operand: DType
+
+    def __str__(self) -> str:
+        return f"attention {self.rows} rows, {self.kv_heads}x{self.group} heads of {self.depth} {self.dtype}"
+
+
+@dataclass(frozen=True)
+class RowWalk:
+    title: str
+    rows: int
+    span: int  # the most columns that must be in one tile
+
+    def __str__(self) -> str:
+        return f"{self.title} {self.rows}x{self.span}"
+
+
+Problem = Matmul | Attend | RowWalk
+
+
+def matmul_of(graph: Graph, node: Node, tokens: int, title: str = "linear") -> Matmul:
+    op, x, weight = expect(node.op, Linear), graph.type(node.inputs[0], Tensor), graph.type(node.inputs[1], Weight)
+    return Matmul(title, row_limit(x.rows, tokens), op.sections, weight, x.dtype, op.arithmetic)
+
+
+def problem_of(graph: Graph, node: Node, tokens: int) -> Problem:
+    kernel = expect(node.op, Kernel)
+    anchor = kernel.anchor
+    if anchor is None:
+        kinds = (graph.types[name] for inner in kernel.body for name in inner.inputs + inner.outputs)
+        last = [kind for kind in kinds if isinstance(kind, Tensor)][-1]
+        span = max(getattr(inner.op, "span", 0) for inner in kernel.body) or min(last.width, 1024)
+        return RowWalk(kernel.title, row_limit(last.rows, tokens), span)
+    if isinstance(anchor.op, Linear):
+        return matmul_of(graph, anchor, tokens, kernel.title)
+    q, cache = graph.type(anchor.inputs[0], Tensor), graph.type(anchor.inputs[1], Cache)
+    group = q.width // (cache.heads * cache.head_dim)
+    return Attend(tokens, cache.heads, group, cache.depth, cache.dtype, cache.arithmetic)

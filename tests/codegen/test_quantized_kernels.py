@@ -1,0 +1,128 @@
+"""Every weight format on each back end, against the reference evaluator on the same rounded values."""
+
+from dataclasses import replace
+
+import pytest
+import tiny
+import torch
+
+from tscompile import driver
+from tscompile.checkpoint.config import Config, read_json
+from tscompile.checkpoint.tensors import Tensors
+from tscompile.families import read_model
+from tscompile.frontend import read_source
+from tscompile.ir.quantized import TORCH_DTYPES, Quantized
+from tscompile.ir.types import Quantization
+from tscompile.passes import arithmetic
+from tscompile.quant.samples import Walk
+
+SIZES = {"hidden_size": 128, "num_attention_heads": 4, "intermediate_size": 384, "num_hidden_layers": 1}
+FORMATS = [
+    Quantization("int4", 32),
+    Quantization("int4", 128, "bf16", zeros=True),
+    Quantization("int4", 16, "f32"),
+    Quantization("int8"),
+    Quantization("int8", 64, zeros=True),
+    Quantization("fp8"),
+    Quantization("fp8", 128, "f32"),
+    Quantization("fp4", 32, "bf16"),
+    Quantization("fp4", 16),
+]
+
+
+class RandomCodes(Tensors):
+    """A checkpoint with every matrix replaced by random codes, and the columns of some shuffled."""
+
+    def __init__(self, inner, format):
+        self.inner, self.format = inner, format
+
+    @property
+    def names(self):
+        return self.inner.names
+
+    def type(self, name, shape):
+        return replace(self.inner.type(name, shape), quantization=self.format if len(shape) == 2 else None)
+
+    def column_order(self, name):
+        return tuple(index * 5 % 128 for index in range(128)) if self.format.zeros and "o_proj" in name else None
+
+    def read(self, name):
+        data, format = self.inner.read(name), self.format
+        if data.ndim == 1:
+            return data
+        torch.manual_seed(self.names.index(name))
+        codes, groups = torch.randint(2**format.bits, data.shape), (len(data), data.shape[1] // (format.group or 1))
+        codes = (
+            (torch.randn(data.shape) * 4).to(torch.float8_e4m3fn).view(torch.uint8)
+            if format.element == "fp8"
+            else codes
+        )
+        scales = (torch.rand(groups) + 0.5).to(TORCH_DTYPES[format.scale]) if format.group else None
+        zeros = torch.randint(-8, 8, groups, dtype=torch.int8) if format.zeros else None
+        coded = Quantized(format, codes.to(torch.uint8), torch.ones(len(data)), scales, zeros)
+        return replace(coded, row_scales=1 / coded.dequantize().norm(dim=1))
+
+
+def evaluate(source, ids):
+    walk = Walk(source.graph, source.tensors.read, [ids])
+    for node in source.graph.nodes:
+        walk.advance(node)
+    return walk.values[source.graph.result].cpu()
+
+
+@pytest.fixture
+def coded(monkeypatch, tmp_path):
+    """Makes builds of the returned folder use random codes."""
+
+    def prepare(format, **sizes):
+        source = read_source(tiny.save(tmp_path, "llama", **SIZES | sizes), 256, False)
+        tensors = RandomCodes(source.tensors, format)
+        source = replace(
+            source, tensors=tensors, graph=read_model(Config(read_json(tmp_path / "config.json")), tensors).graph
+        )
+        monkeypatch.setattr(driver, "read_source", lambda *_: source)
+        return tmp_path, source
+
+    return prepare
+
+
+def check(model, source, tolerance=0.03):
+    ids = tiny.tokens(70)
+    expected = evaluate(source, ids)
+    assert tiny.error(model.logits(ids, [9, 69]), expected[[9, 69]]) < tolerance
+    assert tiny.error(model.logits(ids[:7], [6], stepwise=True), expected[6:7]) < tolerance
+
+
+@pytest.mark.parametrize("target", ["x86-64-avx512-bf16", "x86-64-avx2", "h100"])
+@pytest.mark.parametrize("format", FORMATS, ids=str)
+def test_formats(coded, load, format, target):
+    folder, source = coded(format)
+    check(load(folder, target), source)
+
+
+@pytest.mark.parametrize(
+    ("format", "target"),
+    [(FORMATS[0], "x86-64-avx512"), *((FORMATS[index], "emulated") for index in (1, 6, 8))],
+    ids=str,
+)
+def test_formats_on_slower_paths(coded, load, format, target):
+    folder, source = coded(format)
+    check(load(folder, target), source)
+
+
+@pytest.mark.parametrize("target", ["host", "h100"])
+@pytest.mark.parametrize("element", ["int8", "fp8"])
+def test_rows_that_are_not_whole_blocks(coded, load, element, target):
+    folder, source = coded(Quantization(element), hidden_size=40, intermediate_size=75)
+    check(load(folder, target), source)
+
+
+@pytest.mark.parametrize("target", ["emulated", "h100"])
+@pytest.mark.parametrize(("element", "choice", "tolerance"), [("fp8", "fp8", 0.1), ("int8", "expand", 0.03)])
+def test_arithmetic_for_many_rows(coded, load, monkeypatch, target, element, choice, tolerance):
+    monkeypatch.setattr(arithmetic, "_seconds", lambda problem, option, target: option != choice)
+    monkeypatch.setattr(arithmetic, "FP8_SIDE", 0)
+    folder, source = coded(Quantization(element), num_hidden_layers=2, intermediate_size=75)
+    model = load(folder, target)
+    assert f"by {choice}" in str(model.engine.device.plan["buckets"][-1]["choices"])
+    check(model, source, tolerance)
