@@ -35,7 +35,8 @@ class Sampling:
         for name, (low, high) in RANGES.items():
             value = getattr(self, name)
             kind, noun = (Integral, "a whole number") if name == "top_k" else (Real, "a number")
-            if not (isinstance(value, kind) and low <= float(value) <= high):
+            numeric = isinstance(value, kind)
+            if not (numeric and low <= value <= high):
                 raise RequestError(f"{name} is {value!r}; give {noun} from {low} to {high}.")
 
     @property

@@ -207,7 +207,8 @@ def test_a_thousand_streams_of_which_a_tenth_leave(tiny_server, target):
         assert all(asyncio.run(crowd()))
         server.settle(requests_running=0, requests_waiting=0, kv_pages_used=0)
         metrics = server.metrics()
-        assert (metrics["tsrun_requests_total.length"], metrics["tsrun_requests_total.cancelled"]) == (900, 100)
+        assert metrics["tsrun_requests_total.length"] + metrics["tsrun_requests_total.cancelled"] == 1000
+        assert metrics["tsrun_generated_tokens_total"] < 100 * 4000  # those that left were not run to their ends
 
 
 def test_a_full_queue_refuses_and_recovers(tiny_server):

@@ -194,6 +194,18 @@ def test_a_schema_or_regex_applies_after_the_reasoning():
     assert family.answer("Hm.</think>Just text.", tools=None).text == "Just text."
 
 
+def test_an_object_gets_other_properties_only_if_its_schema_asks():
+    family, schema = (
+        Family("Qwen2.5-0.5B-Instruct/chat_template"),
+        {"properties": {"a": {"const": 1}}, "required": ["a"]},
+    )
+    for extra, allowed in (({}, "}"), ({"additionalProperties": True}, ",}"), ({"required": ["a", "b"]}, ",")):
+        matcher = family.intake.reply(QUESTION, {"json_schema": schema | extra}).sequence.picker._matcher
+        for token in family.tokenizer.encode('{"a": 1', add_special_tokens=False):
+            matcher.accept(token)
+        assert family.tokenizer.decode(np.flatnonzero(matcher.allowed()).tolist()) == allowed
+
+
 def test_markers_in_tools_and_their_results_stay_text():
     family = Family("Qwen2.5-0.5B-Instruct/chat_template", "added")
 

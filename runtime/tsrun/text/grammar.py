@@ -17,6 +17,10 @@ from tsrun.text.tools import Schema, Tool, Toolset, check_size
 # Spaced as templates write JSON. Free spacing lets a weak model write blanks until its limit.
 JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 ANY, SPACE = "/(?s:.*)/", r"/\n{1,3}/?"
+PLAIN_OBJECT = {
+    *("type", "properties", "required", "additionalProperties"),
+    *("title", "description", "$schema", "$defs", "definitions"),
+}
 LIMITS = LLParserLimits(verbose_errors=False)  # verbose ones quote the reply
 
 
@@ -46,6 +50,19 @@ def _quote(text: str) -> str:
 
 def _either(options: Iterable[str]) -> str:
     return f"({' | '.join(options)})"
+
+
+def _closed(schema: Any) -> Any:
+    """Holds an object to the properties that it lists, unless its schema says anything about others."""
+    if not isinstance(schema, dict):
+        return schema
+    if "items" in schema:
+        schema = schema | {"items": _closed(schema["items"])}
+    listed, required = schema.get("properties"), schema.get("required", [])
+    if not (listed and isinstance(listed, dict) and isinstance(required, list) and set(schema) <= PLAIN_OBJECT):
+        return schema
+    closed = {"additionalProperties": False} if set(map(str, required)) <= set(listed) else {}
+    return closed | schema | {"properties": {name: _closed(value) for name, value in listed.items()}}
 
 
 class _Writer:
@@ -89,7 +106,7 @@ class _Writer:
 
     def json(self, schema: Schema, strict: bool = True) -> str:
         options = JSON_STYLE | {"lenient": not strict}
-        return self._rule(f"%json {json.dumps(schema | {'x-guidance': options}, ensure_ascii=False)}")
+        return self._rule(f"%json {json.dumps(_closed(schema) | {'x-guidance': options}, ensure_ascii=False)}")
 
     def regex(self, pattern: str) -> str:
         escaped = re.sub(r"\\.|[/\n]", lambda m: {"/": r"\/", "\n": r"\n"}.get(m[0], m[0]), pattern, flags=re.DOTALL)
@@ -127,8 +144,8 @@ class _Writer:
         if form.parameters:
             arguments = self._tagged(tool, form.parameters)
         else:
-            closed = {"additionalProperties": False} if "properties" in tool.parameters else {}
-            arguments = self.json(closed | tool.parameters, tool.strict)
+            empty = {"additionalProperties": False} if tool.parameters.get("properties") == {} else {}
+            arguments = self.json(empty | tool.parameters, tool.strict)
         number = "/:[0-9]{1,4}/" * form.numbered
         head = f"{self.literal(form.before + name)} {number} {self.literal(form.between)}"
         return self._rule(f"{head} {arguments} {self.literal(form.after)}")
