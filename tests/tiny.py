@@ -33,6 +33,18 @@ MODELS = {
         SHAPE | {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1, "rope_parameters": YARN},
     ),
     "qwen3": ("qwen3", torch.float32, SHAPE | {"head_dim": 24, "num_key_value_heads": 3, "hidden_act": "relu"}),
+    "gemma3": (
+        "gemma3_text",
+        torch.bfloat16,
+        SHAPE
+        | {"head_dim": 16, "sliding_window": 11, "sliding_window_pattern": 2, "query_pre_attn_scalar": 24}
+        | {"rope_scaling": {"rope_type": "linear", "factor": 8.0}, "rope_local_base_freq": 300.0},
+    ),
+    "phi3": (
+        "phi3",
+        torch.float16,
+        SHAPE | {"hidden_size": 96, "partial_rotary_factor": 0.75, "sliding_window": 50, "pad_token_id": 0},
+    ),
     "gpt2": (
         "gpt2",
         torch.float32,

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import signal
 import sys
 from dataclasses import asdict
 from pathlib import Path
@@ -13,6 +14,7 @@ import tscompile
 from tscompile import summary
 from tscompile.targets import TARGETS, host
 from tsrun import Error, console
+from tsrun.artifact import Artifact
 
 app = Typer(
     help="Compile a language model ahead of time.",
@@ -21,7 +23,9 @@ app = Typer(
     pretty_exceptions_enable=False,
 )
 
-ModelName = Annotated[str, Argument(help="A Hugging Face Hub id, or a checkpoint's folder.")]
+ModelName = Annotated[str, Argument(help="A folder, a weights file, or [modelscope:]owner/name[/file] on a hub.")]
+Revision = Annotated[str | None, Option(help="A branch, tag or commit of a model on a hub.")]
+Lora = Annotated[str | None, Option(help="A PEFT LoRA adapter for the model: a folder or a Hub id.")]
 ArtifactPath = Annotated[Path, Argument(help="A .tsa file.")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 
@@ -31,6 +35,8 @@ def build(
     model: ModelName,
     output: Annotated[Path | None, Option("--output", "-o", help="Default: the model's name, with .tsa.")] = None,
     target: Annotated[list[str] | None, Option(help="See `tscompile targets`. Repeatable. Default: host.")] = None,
+    revision: Revision = None,
+    lora: Lora = None,
     quant: Annotated[str | None, Option(help="Quantize the weights: int8, int4 or fp8.")] = None,
     kv_dtype: Annotated[str | None, Option(help="Quantize the KV cache: int8.")] = None,
     bits: Annotated[float | None, Option(help="With --quant: the mean bits a weight to aim for.")] = None,
@@ -44,7 +50,7 @@ def build(
 ) -> None:
     """Compile a model into an artifact."""
     optional: dict[str, Any] = {"quant": quant, "kv_dtype": kv_dtype, "bits": bits, "calibration": calibration}
-    optional |= {"calibrate": False if no_calibration else None}
+    optional |= {"calibrate": False if no_calibration else None, "revision": revision, "lora": lora}
     path = tscompile.build(
         model,
         output,
@@ -74,8 +80,16 @@ def targets(as_json: AsJson = False) -> None:
 
 
 @app.command()
-def inspect(artifact: ArtifactPath, as_json: AsJson = False) -> None:
+def inspect(
+    artifact: ArtifactPath,
+    check: Annotated[bool, Option("--check", help="First check every member, weights too, against its hash.")] = False,
+    as_json: AsJson = False,
+) -> None:
     """Show an artifact's model, targets, memory and kernels."""
+    if check:
+        with Artifact(artifact) as opened:
+            opened.check()
+            print(f"All {len(opened.manifest['sha256'])} members match their hashes.", file=sys.stderr)
     about = summary.summarise(artifact)
     print(json.dumps(about, indent=2) if as_json else summary.as_text(about))
 
@@ -84,6 +98,8 @@ def inspect(artifact: ArtifactPath, as_json: AsJson = False) -> None:
 def verify(
     artifact: ArtifactPath,
     against: Annotated[str, Option(help="The model that the artifact was built from.")],
+    revision: Revision = None,
+    lora: Lora = None,
     text: Annotated[Path | None, Option(help="A UTF-8 file. Default: a built-in sample, repeated.")] = None,
     tokens: Annotated[int, Option(min=1, help="The most tokens to compare.")] = 768,
     max_kl: Annotated[float | None, Option(help="Fail past this mean KL. Default: by device and format.")] = None,
@@ -94,7 +110,7 @@ def verify(
     """Compare an artifact's logits with those of transformers in fp32."""
     from tscompile.verify import verify as run
 
-    target, usual, results = run(artifact, against, text, tokens, emulate, device)
+    target, usual, results = run(artifact, against, text, tokens, emulate, device, revision, lora)
     limit = usual if max_kl is None else max_kl
     worst = max(result.mean_kl for result in results.values())
     if as_json:
@@ -131,4 +147,5 @@ def main() -> None:
     log = logging.getLogger("tscompile")
     log.addHandler(logging.StreamHandler(sys.stderr))
     log.setLevel(logging.INFO)
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that a half-written file is removed
     console.run(app)

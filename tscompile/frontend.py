@@ -4,11 +4,13 @@ import math
 import os
 from dataclasses import dataclass
 
-from tscompile.checkpoint.config import Config, read_json
-from tscompile.checkpoint.source import locate
-from tscompile.checkpoint.tensors import Safetensors, Tensors
+from tscompile.checkpoint.config import Config, read_config
+from tscompile.checkpoint.lora import Merged
+from tscompile.checkpoint.source import ADAPTER_FILES, MODEL_FILES, Location, locate
+from tscompile.checkpoint.tensors import Tensors
 from tscompile.checkpoint.text import read_text
-from tscompile.families import read_model
+from tscompile.errors import BuildError, CheckpointError
+from tscompile.families import Architecture, read_model
 from tscompile.ir.graph import Graph
 from tscompile.ir.types import Tensor, Weight
 from tsrun.schema import ModelInfo
@@ -26,16 +28,35 @@ class Source:
     tokenizer: bytes | None
 
 
-def read_source(model: PathLike, max_context: int | None, random_weights: bool) -> Source:
-    folder, name = locate(model, weights=not random_weights)
-    config = Config(read_json(folder / "config.json"))
-    tensors = None if random_weights else Safetensors(folder)
-    architecture = read_model(config, tensors, max_context)
+def _read_family(location: Location, config: Config, max_context: int | None, lora: PathLike | None) -> Architecture:
+    tensors: Tensors | None = location.tensors() if location.weights else None
+    if tensors and lora:
+        adapter = locate(lora, usual=ADAPTER_FILES)
+        tensors = Merged(tensors, adapter, tied=config.flag("tie_word_embeddings", True))
+        if tensors.unties:
+            config.values = {**config.values, "tie_word_embeddings": False}
+    return read_model(config, tensors, max_context)
+
+
+def read_source(
+    model: PathLike,
+    max_context: int | None,
+    random_weights: bool,
+    revision: str | None = None,
+    lora: PathLike | None = None,
+) -> Source:
+    if lora and random_weights:
+        raise BuildError("--lora needs the model's weights. Leave out --random-weights.")
+    location = locate(model, revision, () if random_weights else MODEL_FILES)
+    if location.onnx:
+        raise CheckpointError(f"{location.onnx} is ONNX, which is not implemented. Use safetensors or .bin weights.")
+    config = read_config(location.folder)
+    architecture = _read_family(location, config, max_context, lora)
     graph = architecture.graph
     vocabulary = graph.type(graph.result, Tensor).width
-    text = read_text(folder, config, vocabulary)
+    text = read_text(location.folder, config, vocabulary)
     info: ModelInfo = {
-        "name": name,
+        "name": location.name,
         "family": architecture.family,
         "parameters": sum(math.prod(graph.type(weight, Weight).shape) for weight in graph.constants),
         "vocabulary": vocabulary,
@@ -46,4 +67,4 @@ def read_source(model: PathLike, max_context: int | None, random_weights: bool) 
         "chat": text.chat,
         "random_weights": random_weights,
     }
-    return Source(info, graph, tensors, text.tokenizer)
+    return Source(info, graph, architecture.tensors, text.tokenizer)

@@ -9,9 +9,11 @@ import numpy as np
 import torch
 
 import tsrun
-from tscompile.checkpoint.config import read_json
-from tscompile.checkpoint.source import locate
+from tscompile.checkpoint.config import read_config
+from tscompile.checkpoint.files import brief
+from tscompile.checkpoint.source import ADAPTER_FILES, MODEL_FILES, Location, locate
 from tscompile.errors import BuildError
+from tscompile.frontend import PathLike
 from tscompile.progress import bar
 from tscompile.targets import TARGETS
 from tsrun.artifact import Artifact
@@ -71,15 +73,40 @@ def compare(model: Model, ids: list[int], expected: torch.Tensor, decoded: int =
     }
 
 
-def reference_logits(folder: Path, ids: list[int], dtype: torch.dtype = torch.float32) -> torch.Tensor:
+def _load_reference(location: Location, dtype: torch.dtype) -> Any:
+    """transformers reads the files itself where it can, so that the comparison covers our reading of them too."""
     import transformers
 
     transformers.logging.disable_progress_bar()
+    folder, tensors, options = location.folder, location.tensors(), {"dtype": dtype, "trust_remote_code": False}
+    if location.weights in (folder / name for name in MODEL_FILES[:2]) and not tensors.renamed:
+        return transformers.AutoModelForCausalLM.from_pretrained(folder, **options)
+    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    state = {name: tensors.read(name) for name in tensors.names}
+    architecture = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    return architecture.from_pretrained(None, config=config, state_dict=state, dtype=dtype)
+
+
+def _adapt(reference: Any, lora: PathLike) -> Any:
+    try:
+        from peft import PeftModel
+    except ImportError:
+        raise BuildError(
+            "verify compares an adapter with PEFT, which is not installed. Run `pip install peft`."
+        ) from None
+    return PeftModel.from_pretrained(reference, locate(lora, usual=ADAPTER_FILES).folder)
+
+
+def reference_logits(
+    model: PathLike | Location, ids: list[int], dtype: torch.dtype = torch.float32, lora: PathLike | None = None
+) -> torch.Tensor:
+    location = model if isinstance(model, Location) else locate(model)
     device = "cuda" if torch.cuda.is_available() else "cpu"
     try:
-        reference: Any = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, trust_remote_code=False)
-    except (OSError, ValueError) as error:
-        raise BuildError(f"transformers cannot load {folder}: {error}") from error
+        reference = _load_reference(location, dtype)
+        reference = _adapt(reference, lora) if lora else reference
+    except (OSError, ValueError, KeyError, RuntimeError) as error:
+        raise BuildError(f"transformers cannot load {location.folder}: {brief(error)}") from error
     with torch.inference_mode():
         logits: torch.Tensor = reference.to(device)(torch.tensor([ids], device=device), use_cache=False).logits
     return logits[0].float().cpu()
@@ -105,15 +132,22 @@ def kl_limit(backend: str, options: dict[str, Any], quantized_source: bool) -> f
 
 
 def verify(
-    artifact: Path, against: str, text: Path | None, tokens: int, emulate: bool, device: str | None
+    artifact: Path,
+    against: str,
+    text: Path | None,
+    tokens: int,
+    emulate: bool,
+    device: str | None,
+    revision: str | None = None,
+    lora: str | None = None,
 ) -> tuple[str, float, dict[str, Agreement]]:
     """The target that ran, the mean KL that it should stay under, and its agreement on each path."""
     with load_emulated(artifact) if emulate else tsrun.load(artifact, device=device) as model:
         if model.info["random_weights"]:
             raise BuildError(f"{artifact} has random weights. Build it without --random-weights to verify it.")
-        ids, folder = _tokens(model, text, tokens), locate(against)[0]
+        ids, location = _tokens(model, text, tokens), locate(against, revision)
         with bar("Running transformers") as report:
-            expected = reference_logits(folder, ids)
+            expected = reference_logits(location, ids, lora=lora)
             report(1, 1)
         if expected.shape[1] != model.info["vocabulary"]:
             raise BuildError(f"{against} and {artifact} have different vocabularies. Name the artifact's own model.")
@@ -122,5 +156,5 @@ def verify(
             report(1, 1)
     with Artifact(artifact) as opened:
         options = opened.manifest["options"]
-    quantized = bool(read_json(folder / "config.json").get("quantization_config"))
+    quantized = bool(read_config(location.folder).get("quantization_config"))
     return model.target, kl_limit(TARGETS[model.target].backend, options, quantized), results

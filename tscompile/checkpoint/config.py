@@ -1,20 +1,25 @@
 """A JSON settings file, read with types, and with a record of which settings were used."""
 
 import json
-import math
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
+from tscompile.checkpoint.files import whole
 from tscompile.errors import CheckpointError
 
 T = TypeVar("T")
 LARGEST = 2**31 - 1
 
 
+def is_positive(value: Any) -> bool:
+    """Whether the value is a number that is still positive and finite in fp32."""
+    return type(value) in (int, float) and bool(1e-38 < value < 1e38)
+
+
 def read_json(path: Path) -> dict[str, Any]:
     try:
-        value = json.loads(path.read_bytes())
+        value = json.loads(whole(path).read_bytes())
     except OSError as error:
         raise CheckpointError(f"cannot read {path}: {error.strerror}. Give a whole checkpoint's folder.") from None
     except (ValueError, RecursionError) as error:
@@ -48,8 +53,8 @@ class Config:
 
     def number(self, name: str, default: float | None = None) -> float:
         value = self.get(name, default)
-        if type(value) not in (int, float) or not 0 < value < math.inf:
-            self.refuse(name, "it must be a positive number")
+        if not is_positive(value):
+            self.refuse(name, "it must be a positive number that fp32 can hold")
         return float(value)
 
     def flag(self, name: str, default: bool) -> bool:
@@ -78,3 +83,11 @@ class Config:
 
     def unused(self, inert: Collection[str] = ()) -> list[str]:
         return [name for name, value in self.values.items() if name not in {*self._used, *inert} and value is not None]
+
+
+def read_config(folder: Path) -> Config:
+    """A model with several parts nests its text model's settings. Those win, except in naming the whole model."""
+    outer = Config(read_json(folder / "config.json"))
+    inner = {name: value for name, value in outer.section("text_config").items() if value is not None}
+    whole_model = {name: outer.get(name) for name in ("model_type", "architectures", "eos_token_id") if outer.get(name)}
+    return Config({name: value for name, value in outer.values.items() if name != "text_config"} | inner | whole_model)

@@ -1,7 +1,8 @@
-"""The tensors of a safetensors checkpoint. Opening one reads only the headers."""
+"""The tensors of a checkpoint. Opening one reads only the headers."""
 
 import re
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -9,33 +10,24 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from tscompile.checkpoint.config import Config, read_json
+from tscompile.checkpoint.files import damaged, whole
 from tscompile.errors import CheckpointError
 from tscompile.ir.quantized import Data
 from tscompile.ir.types import DType, Weight
 
-SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
+SINGLE, INDEX_SUFFIX = "model.safetensors", ".index.json"
 DTYPES: dict[str, DType] = {"BF16": "bf16", "F16": "f16", "F32": "f32"}
-WRAPPERS = re.compile(r"^(module\.)+|_orig_mod\.")  # left by DataParallel and torch.compile
+WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+|_orig_mod\.")  # left by DataParallel and torch.compile
+
+Header = tuple[str, tuple[int, ...]]  # the dtype, as safetensors spells it, and the shape
 
 
-def indexed_shards(folder: Path) -> dict[str, str]:
-    index = Config(read_json(folder / INDEX), INDEX)
+def indexed_shards(path: Path) -> dict[str, str]:
+    index = Config(read_json(path), path.name)
     shards = index.section("weight_map")
-    if not shards or not all(isinstance(file, str) and file == Path(file).name for file in shards.values()):
+    if not shards or not all(isinstance(file, str) and file == Path(file).name != ".." for file in shards.values()):
         index.refuse("weight_map", "it must name, for each tensor, a file in the same folder")
     return shards
-
-
-def _open(path: Path) -> Any:
-    if not path.is_file():
-        raise CheckpointError(f"{path} is missing. Download the whole checkpoint, in safetensors format.")
-    try:
-        return safe_open(path, "pt")
-    except SafetensorError as error:
-        with path.open("rb") as file:
-            if file.read(23) == b"version https://git-lfs":
-                raise CheckpointError(f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull`.") from None
-        raise CheckpointError(f"{path} is truncated or damaged ({error}). Download it again.") from None
 
 
 class Tensors(ABC):
@@ -60,22 +52,32 @@ class Tensors(ABC):
         return None
 
 
-class Safetensors(Tensors):
-    def __init__(self, folder: Path) -> None:
-        shards = indexed_shards(folder) if (folder / INDEX).exists() and not (folder / SINGLE).exists() else {}
+class TensorFiles(Tensors):
+    """One file of tensors, or the shards that an index names."""
+
+    def __init__(self, path: Path) -> None:
+        shards = indexed_shards(path) if path.name.endswith(INDEX_SUFFIX) else {}
         self._places: dict[str, tuple[Path, str]] = {}
-        self._headers: dict[str, tuple[str, tuple[int, ...]]] = {}
-        for shard in sorted(set(shards.values())) or [SINGLE]:
-            with _open(folder / shard) as file:
-                stored = set(file.keys())
-                if absent := [key for key, home in shards.items() if home == shard and key not in stored]:
-                    raise CheckpointError(f"{INDEX} puts {absent[0]} in {shard}, which lacks it. Download both again.")
-                for key in sorted(key for key in stored if shards.get(key, shard) == shard):
-                    if (name := WRAPPERS.sub("", key)) in self._places:
-                        raise CheckpointError(f"the checkpoint holds {name} twice. Save it again with one copy.")
-                    header = file.get_slice(key)
-                    self._places[name] = (folder / shard, key)
-                    self._headers[name] = (header.get_dtype(), tuple(header.get_shape()))
+        self._headers: dict[str, Header] = {}
+        for shard in sorted(set(shards.values())) or [path.name]:
+            stored = self._list(path.parent / shard)
+            if absent := [key for key, home in shards.items() if home == shard and key not in stored]:
+                raise CheckpointError(f"{path.name} puts {absent[0]} in {shard}, which lacks it. Download both again.")
+            for key in sorted(key for key in stored if shards.get(key, shard) == shard):
+                if (name := WRAPPERS.sub("", key)) in self._places:
+                    raise CheckpointError(f"{path} holds {name} twice. Save it again with one copy.")
+                self._places[name], self._headers[name] = (path.parent / shard, key), stored[key]
+
+    @abstractmethod
+    def _list(self, path: Path) -> dict[str, Header]: ...
+
+    @abstractmethod
+    def _read(self, path: Path, key: str) -> torch.Tensor: ...
+
+    @property
+    def renamed(self) -> bool:
+        """Whether wrappers' prefixes were taken off any names."""
+        return any(name != key for name, (_, key) in self._places.items())
 
     @property
     def names(self) -> list[str]:
@@ -84,8 +86,7 @@ class Safetensors(Tensors):
     def __contains__(self, name: str) -> bool:
         return name in self._places
 
-    def header(self, name: str) -> tuple[str, tuple[int, ...]]:
-        """A tensor's dtype, as safetensors spells it, and its shape."""
+    def header(self, name: str) -> Header:
         if name not in self:
             raise CheckpointError(f"the checkpoint lacks {name}, which config.json calls for. Check that they match.")
         return self._headers[name]
@@ -101,8 +102,63 @@ class Safetensors(Tensors):
         return Weight(shape, DTYPES[dtype])
 
     def read(self, name: str) -> torch.Tensor:
+        return self._read(*self._places[name])
+
+
+def _open(path: Path) -> Any:
+    try:
+        return safe_open(whole(path), "pt")
+    except SafetensorError as error:
+        raise damaged(path, str(error)) from None
+
+
+class Safetensors(TensorFiles):
+    def __init__(self, path: Path) -> None:
+        """`path` is a file, an index, or a folder in which one has its usual name."""
+        if path.is_dir():
+            index = path / (SINGLE + INDEX_SUFFIX)
+            path = index if index.exists() and not (path / SINGLE).exists() else path / SINGLE
+        super().__init__(path)
+
+    def _list(self, path: Path) -> dict[str, Header]:
+        with _open(path) as file:
+            slices = {key: file.get_slice(key) for key in list(file.keys())}
+            return {key: (part.get_dtype(), tuple(part.get_shape())) for key, part in slices.items()}
+
+    def _read(self, path: Path, key: str) -> torch.Tensor:
         """Each read has its own mapping of the file, so memory is given back as soon as the tensor is dropped."""
-        path, key = self._places[name]
         with _open(path) as file:
             tensor: torch.Tensor = file.get_tensor(key)
         return tensor
+
+
+class Derived(Tensors):
+    """Tensors that are computed as they are read, in front of those of another source, if there is one."""
+
+    def __init__(self, base: Tensors | None = None) -> None:
+        self._base = base
+        self._added: dict[str, tuple[Weight, Callable[[], Data]]] = {}
+
+    def add(self, name: str, kind: Weight, compute: Callable[[], Data]) -> None:
+        self._added[name] = (kind, compute)
+
+    def _source(self, name: str) -> Tensors:
+        if self._base is None:
+            raise KeyError(name)
+        return self._base
+
+    @property
+    def names(self) -> list[str]:
+        return [*(self._base.names if self._base else []), *self._added]
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._added or (self._base is not None and name in self._base)
+
+    def type(self, name: str, shape: tuple[int, ...]) -> Weight:
+        return self._added[name][0] if name in self._added else self._source(name).type(name, shape)
+
+    def read(self, name: str) -> Data:
+        return self._added[name][1]() if name in self._added else self._source(name).read(name)
+
+    def column_order(self, name: str) -> tuple[int, ...] | None:
+        return None if name in self._added else self._source(name).column_order(name)

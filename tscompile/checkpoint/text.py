@@ -9,6 +9,7 @@ from typing import Any
 from tokenizers import AddedToken, Tokenizer, normalizers
 
 from tscompile.checkpoint.config import Config, read_json
+from tscompile.checkpoint.conversion import convert_tokenizer
 from tscompile.errors import CheckpointError
 from tsrun.errors import RequestError
 from tsrun.sampling import RANGES, Sampling
@@ -40,8 +41,8 @@ def _optional(path: Path) -> Config:
     return Config(read_json(path) if path.exists() else {}, path.name)
 
 
-def _tokenizer(path: Path, settings: Config) -> Any:
-    description: dict[str, Any] = read_json(path) | {"truncation": None, "padding": None}
+def _tokenizer(path: Path, description: dict[str, Any], settings: Config) -> Any:
+    description = description | {"truncation": None, "padding": None}
     try:
         if description.get("normalizer") is None:  # the flag changes nothing then, and markers must match unnormalized
             for token in description.get("added_tokens", []):
@@ -100,7 +101,7 @@ def _sampling(generation: Config) -> dict[str, Any]:
         del settings["top_k"]
     try:
         Sampling(**settings)  # type: ignore[arg-type]
-    except RequestError as error:
+    except (RequestError, OverflowError) as error:
         raise CheckpointError(f"in {generation.origin}, {error}") from None
     return settings
 
@@ -110,8 +111,9 @@ def read_text(folder: Path, config: Config, vocabulary: int) -> Text:
     defaults = _optional(generation) if generation.exists() else config
     chat, eos_ids = _chat(folder, settings), {*_eos_ids(config), *_eos_ids(defaults)}
     source = None
-    if (path := folder / "tokenizer.json").exists():
-        tokenizer = _tokenizer(path, settings)
+    path = folder / "tokenizer.json"
+    if found := (path, read_json(path)) if path.exists() else convert_tokenizer(folder, config, settings):
+        tokenizer = _tokenizer(*found, settings)
         source, vocabulary = tokenizer.to_str().encode(), min(vocabulary, max(tokenizer.get_vocab().values()) + 1)
         if (
             "eos_token" in chat["variables"]
@@ -119,5 +121,5 @@ def read_text(folder: Path, config: Config, vocabulary: int) -> Text:
         ):
             eos_ids.add(eos)
     else:
-        log.warning("The checkpoint has no tokenizer.json, so the artifact takes only token ids.")
+        log.warning("The checkpoint has no tokenizer, so the artifact takes only token ids.")
     return Text(source, vocabulary, sorted(eos_ids), _sampling(defaults), chat)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from tscompile.checkpoint.config import Config
 from tscompile.checkpoint.tensors import Tensors
-from tscompile.families import gpt2, llama
+from tscompile.families import gemma3, gpt2, llama, phi3
 from tscompile.families.blocks import Network
 from tscompile.ir.graph import Graph
 from tscompile.ir.verifier import verify
@@ -15,13 +15,18 @@ log = logging.getLogger("tscompile")
 
 # model_type: the class in `architectures`, and the function that adds the model to a network and returns its logits.
 FAMILIES: dict[str, tuple[str, Callable[[Network], str]]] = {
+    "gemma3": ("Gemma3ForConditionalGeneration", gemma3.gemma3),
+    "gemma3_text": ("Gemma3ForCausalLM", gemma3.gemma3),
     "gpt2": ("GPT2LMHeadModel", gpt2.gpt2),
     "llama": ("LlamaForCausalLM", llama.llama),
     "mistral": ("MistralForCausalLM", llama.mistral),
+    "phi3": ("Phi3ForCausalLM", phi3.phi3),
     "qwen2": ("Qwen2ForCausalLM", llama.qwen2),
     "qwen3": ("Qwen3ForCausalLM", llama.qwen3),
 }
 
+# Code that checkpoints still name in `auto_map`, and that has since become the class in transformers.
+ADOPTED_CODE = {"Phi3ForCausalLM": "modeling_phi3.Phi3ForCausalLM"}
 # Settings that would change the model, with the values that turn them off.
 NOT_IMPLEMENTED = {
     **{"quantization_config": {}, "compression_config": {}, "dual_chunk_attention_config": {}, "pruned_heads": {}},
@@ -35,6 +40,8 @@ INERT = {
     *("label2id", "n_ctx", "pad_token_id", "pretraining_tp", "reorder_and_upcast_attn", "resid_pdrop"),
     *("summary_activation", "summary_first_dropout", "summary_proj_to_labels", "summary_type", "summary_use_proj"),
     *("task_specific_params", "torch_dtype", "transformers.js_config", "transformers_version", "use_cache"),
+    *("boi_token_index", "cache_implementation", "eoi_token_index", "image_token_index", "mm_tokens_per_image"),
+    "vision_config",
 }
 
 
@@ -43,6 +50,7 @@ class Architecture:
     family: str
     graph: Graph
     max_context: int
+    tensors: Tensors | None  # the checkpoint's, and those that the family derives from them
 
 
 def read_model(config: Config, tensors: Tensors | None, max_context: int | None = None) -> Architecture:
@@ -50,7 +58,8 @@ def read_model(config: Config, tensors: Tensors | None, max_context: int | None 
     class_name, family = config.choice("model_type", FAMILIES)
     if config.get("architectures", []) not in ([], [class_name]):
         config.refuse("architectures", f"for this model_type tscompile implements only {class_name}")
-    if "AutoModelForCausalLM" in config.section("auto_map"):
+    code = config.section("auto_map").get("AutoModelForCausalLM")
+    if code and str(code).rpartition("--")[2] != ADOPTED_CODE.get(class_name):
         config.refuse("auto_map", f"a checkpoint's own code is never run. If it is a plain {class_name}, remove that")
     config.only(NOT_IMPLEMENTED)
     network = Network(config, tensors, max_context)
@@ -59,4 +68,4 @@ def read_model(config: Config, tensors: Tensors | None, max_context: int | None 
     network.check_all_tensors_used()
     if unused := config.unused(INERT):
         log.warning(f"These settings of config.json are not part of {class_name}, and have no effect: {unused}")
-    return Architecture(config.get("model_type"), graph, network.max_context)
+    return Architecture(config.get("model_type"), graph, network.max_context, network.derived if tensors else None)

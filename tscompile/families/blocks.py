@@ -1,18 +1,23 @@
 """The pieces that families are written with."""
 
+import logging
 import re
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import torch
 
 from tscompile.checkpoint.config import Config
-from tscompile.checkpoint.tensors import Tensors
+from tscompile.checkpoint.tensors import Derived, Tensors
 from tscompile.errors import BuildError, CheckpointError
 from tscompile.ir import ops
 from tscompile.ir.constants import Literal, Stored
 from tscompile.ir.graph import Builder
-from tscompile.ir.quantized import as_float
+from tscompile.ir.quantized import Data, as_float, rearrange_rows
 from tscompile.ir.types import DType, Weight
+
+log = logging.getLogger("tscompile")
 
 ACTIVATIONS: dict[str, ops.ActivationKind] = {
     **{"silu": "silu", "swish": "silu", "relu": "relu", "gelu": "gelu"},
@@ -30,6 +35,7 @@ class Network(Builder):
     def __init__(self, config: Config, tensors: Tensors | None, max_context: int | None) -> None:
         super().__init__()
         self.config, self.tensors = config, tensors
+        self.derived = Derived(tensors)  # what the graph reads
         self.asked_context, self.max_context = max_context, 0
         self._claimed: set[str] = set()
         self._reordered: dict[tuple[str, tuple[int, ...]], str] = {}
@@ -44,51 +50,90 @@ class Network(Builder):
             self.config.refuse(setting, f"tscompile compiles at most {MOST_LAYERS} layers")
         return range(count)
 
-    def prefix(self, prefix: str) -> str:
-        """A checkpoint that was saved without its head has no prefix on its names."""
-        return prefix if not self.tensors or any(name.startswith(prefix) for name in self.tensors.names) else ""
+    def prefix(self, *prefixes: str) -> str:
+        """The first that the checkpoint uses. One that was saved without its head has no prefix on its names."""
+        names = self.tensors.names if self.tensors else prefixes
+        return next((prefix for prefix in prefixes if any(name.startswith(prefix) for name in names)), "")
 
-    def weight(self, name: str, *shape: int, transposed: bool = False) -> str:
+    def skip(self, pattern: str, what: str) -> None:
+        if names := [name for name in (self.tensors.names if self.tensors else []) if re.fullmatch(pattern, name)]:
+            log.warning(f"Skipped {len(names)} tensors of {what}.")
+            self._claimed.update(names)
+
+    def _claim(self, name: str, shape: tuple[int, ...]) -> Weight:
         self._claimed.add(name)
         if self.tensors:
-            kind = replace(self.tensors.type(name, shape[::-1] if transposed else shape), shape=shape)
-        else:
-            dtype = self.config.choice("dtype" if self.config.get("dtype") else "torch_dtype", CONFIG_DTYPES, "float32")
-            kind = Weight(shape, dtype)
-        return self.constant(Stored(name, transposed), kind)
+            return self.tensors.type(name, shape)
+        setting = "dtype" if self.config.get("dtype") else "torch_dtype"
+        return Weight(shape, self.config.choice(setting, CONFIG_DTYPES, "float32"))
+
+    def weight(self, name: str, *shape: int, transposed: bool = False) -> str:
+        kind = self._claim(name, shape[::-1] if transposed else shape)
+        return self.constant(Stored(name, transposed), replace(kind, shape=shape))
+
+    def _derive(self, name: str, suffix: str, kind: Weight, function: Callable[[Data], Data]) -> str:
+        self.derived.add(name + suffix, kind, lambda: function(self.derived.read(name)))
+        return self.constant(Stored(name + suffix), kind)
+
+    def _in_order_of(self, x: str, matrix: str) -> str:
+        if not (order := self.tensors and self.tensors.column_order(matrix)):
+            return x
+        if (x, order) not in self._reordered:
+            columns = self.constant(Literal(order), Weight((len(order),), "f32"))
+            self._reordered[x, order] = self(ops.TakeColumns(), x, columns)
+        return self._reordered[x, order]
 
     def linears(self, x: str, name: str, widths: tuple[int, ...], bias: bool, transposed: bool) -> tuple[str, ...]:
         weight = self.weight(f"{name}.weight", sum(widths), self.width(x), transposed=transposed)
-        if order := self.tensors and self.tensors.column_order(f"{name}.weight"):
-            if (x, order) not in self._reordered:
-                columns = self.constant(Literal(order), Weight((len(order),), "f32"))
-                self._reordered[x, order] = self(ops.TakeColumns(), x, columns)
-            x = self._reordered[x, order]
+        x = self._in_order_of(x, f"{name}.weight")
         return self.emit(ops.Linear(widths), x, weight, *([self.weight(f"{name}.bias", sum(widths))] if bias else []))
+
+    def split_linear(self, x: str, name: str, widths: list[int]) -> list[str]:
+        """A projection for each run of a stored matrix's rows, so that passes may reorder and merge them freely."""
+        kind = self._claim(matrix := f"{name}.weight", (sum(widths), self.width(x)))
+        x = self._in_order_of(x, matrix)
+
+        def project(start: int, width: int) -> str:
+            take = partial(rearrange_rows, lambda rows: rows[start : start + width])
+            weight = self._derive(
+                matrix, f"[{start}:{start + width}]", replace(kind, shape=(width, kind.shape[1])), take
+            )
+            return self(ops.Linear((width,)), x, weight)
+
+        return [project(sum(widths[:index]), width) for index, width in enumerate(widths)]
 
     def linear(self, x: str, name: str, width: int, bias: bool, transposed: bool = False) -> str:
         return self.linears(x, name, (width,), bias, transposed)[0]
 
-    def rms_norm(self, x: str, name: str, epsilon: float, span: int | None = None) -> str:
-        span = span or self.width(x)
-        return self(ops.Norm(span, epsilon), x, self.weight(f"{name}.weight", span))
+    def rms_norm(self, x: str, name: str, epsilon: float, span: int | None = None, plus_one: bool = False) -> str:
+        """With `plus_one`, the gain is one more than the stored weight. That sum needs f32."""
+        span, name = span or self.width(x), f"{name}.weight"
+        if not plus_one:
+            return self(ops.Norm(span, epsilon), x, self.weight(name, span))
+        kind = replace(self._claim(name, (span,)), dtype="f32")
+        return self(ops.Norm(span, epsilon), x, self._derive(name, "+1", kind, lambda gain: as_float(gain) + 1))
 
     def layer_norm(self, x: str, name: str, epsilon: float) -> str:
         weights = (self.weight(f"{name}.{part}", self.width(x)) for part in ("weight", "bias"))
         return self(ops.Norm(self.width(x), epsilon, centred=True), x, *weights)
 
+    def check_head(self, head_dim: int) -> int:
+        if head_dim > LARGEST_HEAD:
+            raise CheckpointError(f"the model's heads have {head_dim} dimensions; kernels take {LARGEST_HEAD}.")
+        return head_dim
+
     def attention(self, q: str, k: str, v: str, op: ops.Attention) -> str:
-        if op.head_dim > LARGEST_HEAD:
-            raise CheckpointError(f"the model's heads have {op.head_dim} dimensions; kernels take {LARGEST_HEAD}.")
+        self.check_head(op.head_dim)
         if (group := self.width(q) // self.width(k)) > 1:
             k, v = (self(ops.RepeatHeads(op.head_dim, group), x) for x in (k, v))
         return self(op, q, k, v)
 
     def head(self, x: str, embedding: str, tied: bool) -> str:
         """Logits. A tied checkpoint may store its head too, if the two are equal."""
-        name, table = "lm_head.weight", ops.expect(self.types[embedding], Weight)
+        head = self.prefix("lm_head", "language_model.lm_head") or "lm_head"
+        name, table = f"{head}.weight", ops.expect(self.types[embedding], Weight)
         if not tied:
-            return self.linear(x, "lm_head", table.shape[0], bias=False)
+            return self.linear(x, head, table.shape[0], bias=False)
         if self.tensors and name in self.tensors:
             self._claimed.add(name)
             twin = ops.expect(self.constants[embedding], Stored).name

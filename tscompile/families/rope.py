@@ -4,10 +4,11 @@ import logging
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
-from tscompile.checkpoint.config import Config
+from tscompile.checkpoint.config import Config, is_positive
 from tscompile.families.blocks import Network
 from tscompile.ir.ops import Rope
 
@@ -80,8 +81,8 @@ def _longrope(rope: _Unscaled) -> Scaled:
     rope.network.limit_context(rope.positions, min(rope.original, rope.positions))
     for name in ("short_factor", "long_factor"):
         values = settings.get(name)
-        if not (isinstance(values, list) and len(values) == pairs and all(type(v) in (int, float) for v in values)):
-            settings.refuse(name, f"it must be a list of {pairs} numbers")
+        if not (isinstance(values, list) and len(values) == pairs and all(map(is_positive, values))):
+            settings.refuse(name, f"it must be a list of {pairs} positive numbers")
     name = "long_factor" if rope.network.max_context > rope.original else "short_factor"
     log.warning(f"RoPE uses {name} at every position. A --max-context above {rope.original} selects long_factor.")
     factor = max(1, settings.number("factor", rope.positions / rope.original))
@@ -95,13 +96,17 @@ SCALINGS: dict[str, Callable[[_Unscaled], Scaled]] = {
 }
 
 
-def read_rope(network: Network, head_dim: int, default_positions: int) -> Rope:
-    """Also sets the network's context limit, which depends on the scaling."""
-    config = network.config
+def rope_settings(config: Config) -> dict[str, Any]:
     shared = ("rope_theta", "partial_rotary_factor", "original_max_position_embeddings")
     values = {name: config.get(name) for name in shared}
     for section in ("rope_parameters", "rope_scaling"):
         values |= {name: value for name, value in config.section(section).items() if value is not None}
+    return values
+
+
+def read_rope(network: Network, head_dim: int, default_positions: int, values: dict[str, Any]) -> Rope:
+    """Also sets the network's context limit, which depends on the scaling."""
+    config = network.config
     settings = Config(values, "the RoPE settings of config.json")
     scale = settings.choice("rope_type" if "rope_type" in values else "type", SCALINGS, "default")
     base, dimensions = settings.number("rope_theta", 10000), int(head_dim * settings.number("partial_rotary_factor", 1))
