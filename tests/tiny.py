@@ -64,7 +64,7 @@ def save(folder, name, shard_size="1GB", **changes):
         if parameter.ndim == 2:
             parameter.data.normal_(0, parameter.shape[1] ** -0.5)
         else:
-            parameter.data.normal_(key.endswith("weight"), 0.3)
+            parameter.data.normal_(key.endswith("weight") and name != "gemma3", 0.3)  # Gemma adds the 1 itself
     model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
     return folder
 

@@ -7,12 +7,13 @@ from dataclasses import dataclass
 from tscompile.checkpoint.config import Config, read_config
 from tscompile.checkpoint.lora import Merged
 from tscompile.checkpoint.source import ADAPTER_FILES, MODEL_FILES, Location, locate
-from tscompile.checkpoint.tensors import Tensors
+from tscompile.checkpoint.tensors import Safetensors, Tensors
 from tscompile.checkpoint.text import read_text
 from tscompile.errors import BuildError, CheckpointError
 from tscompile.families import Architecture, read_model
 from tscompile.ir.graph import Graph
 from tscompile.ir.types import Tensor, Weight
+from tscompile.quant.stored import unpack
 from tsrun.schema import ModelInfo
 
 PathLike = str | os.PathLike[str]
@@ -28,8 +29,18 @@ class Source:
     tokenizer: bytes | None
 
 
+def open_tensors(location: Location, config: Config) -> Tensors | None:
+    files = location.tensors() if location.weights else None
+    if isinstance(files, Safetensors):
+        return unpack(files, config, location.folder)
+    for name in ("quantization_config", "compression_config"):
+        if config.get(name):
+            config.refuse(name, "a quantized checkpoint is built from its safetensors weights. Give those")
+    return files
+
+
 def _read_family(location: Location, config: Config, max_context: int | None, lora: PathLike | None) -> Architecture:
-    tensors: Tensors | None = location.tensors() if location.weights else None
+    tensors = open_tensors(location, config)
     if tensors and lora:
         adapter = locate(lora, usual=ADAPTER_FILES)
         tensors = Merged(tensors, adapter, tied=config.flag("tie_word_embeddings", True))

@@ -12,8 +12,10 @@ import tsrun
 from tscompile.checkpoint.config import read_config
 from tscompile.checkpoint.files import brief
 from tscompile.checkpoint.source import ADAPTER_FILES, MODEL_FILES, Location, locate
+from tscompile.checkpoint.tensors import Safetensors, Tensors
 from tscompile.errors import BuildError
-from tscompile.frontend import PathLike
+from tscompile.frontend import PathLike, open_tensors
+from tscompile.ir.quantized import as_float
 from tscompile.progress import bar
 from tscompile.targets import TARGETS
 from tsrun.artifact import Artifact
@@ -73,16 +75,29 @@ def compare(model: Model, ids: list[int], expected: torch.Tensor, decoded: int =
     }
 
 
+def _plain(tensors: Tensors, name: str) -> torch.Tensor:
+    values, order = as_float(tensors.read(name)), tensors.column_order(name)
+    return values[:, torch.tensor(order).argsort()] if order else values
+
+
 def _load_reference(location: Location, dtype: torch.dtype) -> Any:
     """transformers reads the files itself where it can, so that the comparison covers our reading of them too."""
     import transformers
 
     transformers.logging.disable_progress_bar()
-    folder, tensors, options = location.folder, location.tensors(), {"dtype": dtype, "trust_remote_code": False}
-    if location.weights in (folder / name for name in MODEL_FILES[:2]) and not tensors.renamed:
-        return transformers.AutoModelForCausalLM.from_pretrained(folder, **options)
+    folder, settings = location.folder, read_config(location.folder)
+    tensors = open_tensors(location, settings)
+    assert tensors
+    if (
+        isinstance(tensors, Safetensors)
+        and not tensors.renamed
+        and location.weights in map(folder.joinpath, MODEL_FILES)
+    ):
+        return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, trust_remote_code=False)
     config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    state = {name: tensors.read(name) for name in tensors.names}
+    for name in ("quantization_config", "compression_config"):
+        vars(config).pop(name, None)
+    state = {name: _plain(tensors, name) for name in tensors.names}
     architecture = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
     return architecture.from_pretrained(None, config=config, state_dict=state, dtype=dtype)
 

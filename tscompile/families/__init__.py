@@ -29,7 +29,7 @@ FAMILIES: dict[str, tuple[str, Callable[[Network], str]]] = {
 ADOPTED_CODE = {"Phi3ForCausalLM": "modeling_phi3.Phi3ForCausalLM"}
 # Settings that would change the model, with the values that turn them off.
 NOT_IMPLEMENTED = {
-    **{"quantization_config": {}, "compression_config": {}, "dual_chunk_attention_config": {}, "pruned_heads": {}},
+    **{"dual_chunk_attention_config": {}, "pruned_heads": {}},
     **{"add_cross_attention": False, "is_encoder_decoder": False, "is_causal": True},
     **{"rope_interleaved": False, "use_mrope": False, "per_layer_config": {}},
 }
