@@ -70,9 +70,10 @@ def test_preempted_requests_resume(small, target):
 @pytest.mark.parametrize("target", ["emulated", "h100"])
 def test_evicted_gpu_pages_come_back(checkpoint, load, target):
     model, prompt = load(checkpoint("qwen3"), target, max_context=256), tiny.tokens(4)
-    model.engine.pool.capacity = 2
-    for other in (prompt, [7], [8]):
+    model.engine.pool.capacity = 1
+    for other in (prompt, [7]):
         model.generate(other, max_tokens=1)
+    model.engine.pool.capacity = 2
     assert [node.key for node in model.engine.pool.on_host] == [tuple(prompt)]
     result = model.generate([*prompt, 9], max_tokens=2, logprobs=0, **GREEDY)
     assert result.usage.cached_tokens == 4
