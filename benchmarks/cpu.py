@@ -1,4 +1,7 @@
-"""tsrun beside its peers on the CPU. Run it on an idle machine, and read the ratios."""
+"""tsrun beside its peers on the CPU. Run it on an idle machine, and read the ratios.
+
+Any other option, such as --quant int4, goes to `tscompile build`.
+"""
 
 import argparse
 import ctypes
@@ -29,9 +32,12 @@ def reads_per_second(memory, passes=32):
         return passes / (time.perf_counter() - start)
 
 
-def build(model, artifact, cache):
+def build(model, artifact, cache, options):
     start = time.perf_counter()
-    command, environment = [*TSCOMPILE, "build", model, "-o", artifact], os.environ | {"TSCOMPILE_CACHE": cache}
+    command, environment = (
+        [*TSCOMPILE, "build", model, "-o", artifact, *options],
+        os.environ | {"TSCOMPILE_CACHE": cache},
+    )
     subprocess.run(command, env=environment, check=True, capture_output=True)
     return time.perf_counter() - start
 
@@ -40,12 +46,14 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--peer", action="append", default=[], metavar="ENGINE=PATH", help=", ".join(ENGINES))
+    parser.add_argument("--artifact", help="time this one, and build nothing")
     parser.add_argument("--rounds", type=int, default=7)
-    options = parser.parse_args()
+    options, build_options = parser.parse_known_args()
     with tempfile.TemporaryDirectory() as folder:
-        artifact = f"{folder}/model.tsa"
-        cold, warm = (build(options.model, artifact, f"{folder}/cache") for _ in range(2))
-        print(f"build: {cold:.1f} s with a cold kernel cache, {warm:.1f} s with a warm one")
+        artifact = options.artifact or f"{folder}/model.tsa"
+        if not options.artifact:
+            cold, warm = (build(options.model, artifact, f"{folder}/cache", build_options) for _ in range(2))
+            print(f"build: {cold:.1f} s with a cold kernel cache, {warm:.1f} s with a warm one")
         places = {"tsrun": ("tsrun", artifact)}
         for name, path in (peer.split("=", 1) for peer in options.peer):
             places[f"{name} {Path(path).name[:14]}"] = (name, path)

@@ -1,15 +1,19 @@
 """Timing and reporting that the benchmarks share."""
 
+import os
 import random
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
 from engines import QUESTION
 
 TSRUN, TSCOMPILE = [sys.executable, "-m", "tsrun"], [sys.executable, "-m", "tscompile"]
+# pip compiles what it installs, but some images strip the bytecode; the first, untimed run puts it here.
+WITH_BYTECODE = os.environ | {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": f"{tempfile.gettempdir()}/bytecode"}
 
 
 def prompt(length):
@@ -25,7 +29,7 @@ def interleaved(cases, rounds):
 def first_output(command):
     """Seconds from starting a process to the first byte that it prints."""
     start = time.perf_counter()
-    with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
+    with subprocess.Popen(command, stdout=subprocess.PIPE, env=WITH_BYTECODE) as process:
         process.stdout.read(1)
         seconds = time.perf_counter() - start
         process.stdout.read()

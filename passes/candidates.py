@@ -33,10 +33,6 @@ def _gemm(problem: Matmul, target: Gpu) -> list[Schedule]:
     if problem.decodes:
         shapes = ((16, 1024, 3), (32, 512, 3), (32, 512, 5), (64, 256, 4), (64, 512, 3), (128, 256, 3))
         m = max(16, min(problem.rows, 128))
-        if problem.group:
-            return [
-                Schedule("gemm", m, n, problem.group, warps, 8) for n, warps in ((16, 1), (32, 2), (32, 4), (64, 4))
-            ]
         return [Schedule("gemm", m, n, k // item, 4, stages) for n, k, stages in shapes]
     if problem.rows <= MAX_SEQUENCES:
         shapes = ((16, 512, 6), (16, 1024, 4), (32, 512, 4), (32, 512, 6), (64, 256, 5), (128, 128, 5))

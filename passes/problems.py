@@ -37,10 +37,6 @@ class Matmul:
         return self.weight.shape[1]
 
     @property
-    def group(self) -> int:
-        return self.weight.quantization.group if self.weight.quantization else 0
-
-    @property
     def decodes(self) -> bool:
         """Whether the inner loop turns codes into floats."""
         return self.weight.quantization is not None and self.arithmetic == "float"

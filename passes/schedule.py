@@ -47,8 +47,8 @@ def _gpu_gemm(problem: Matmul, target: Gpu) -> Schedule:
     if problem.decodes:
         m = max(16, min(problem.rows, 128))
         n = next((n for n in (64, 32) if problem.tiles(m, n) >= 0.8 * target.multiprocessors), 16)
-        k = problem.group or max(32, min((512 if m <= 32 else 256) // item, power_of_two(problem.depth)))
-        return Schedule("gemm", m, n, k, warps=4, stages=6 if problem.group and m <= 64 else 3)
+        k = max(32, min((512 if m <= 32 else 256) // item, power_of_two(problem.depth)))
+        return Schedule("gemm", m, n, k, warps=4, stages=3)
     if problem.rows <= MAX_SEQUENCES:
         shapes = [(max(16, problem.rows), n) for n in (64, 32, 16)]
     else:

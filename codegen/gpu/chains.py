@@ -18,11 +18,10 @@ TRITON_DTYPES = {
 }
 
 
-def weight_tile(name: str, kind: Weight, rows: object, start: object, columns: int, scaled: bool = True) -> str:
+def weight_tile(name: str, kind: Weight, rows: object, start: object, columns: int) -> str:
     """A call that decodes part of a quantized weight."""
     format = expect(kind.quantization, Quantization)
-    wanted = {suffix for suffix in kind.parts if scaled or suffix != "_scales"}
-    parts = ", ".join(name + suffix if suffix in wanted else "None" for suffix in ("", "_scales", "_zeros"))
+    parts = ", ".join(name + suffix if suffix in kind.parts else "None" for suffix in ("", "_scales", "_zeros"))
     return f"weight_tile({parts}, {rows}, {start}, {columns}, {kind.shape[1]}, {format.element!r}, {format.group})"
 
 

@@ -12,7 +12,7 @@ from tscompile.codegen.cache import digest
 from tscompile.codegen.gpu.chains import TRITON_DTYPES, Code, SourceTiles, weight_tile
 from tscompile.codegen.spec import Spec
 from tscompile.codegen.tiles import LOG2_E
-from tscompile.ir.ops import Linear, PagedAttention, expect, require
+from tscompile.ir.ops import Linear, PagedAttention, expect
 from tscompile.ir.types import ITEM_BYTES, Cache, Tensor, Weight, ceil_div, round_up
 from tscompile.passes.memory import SAMPLER_CHUNK, partial_width, sampler_chunks
 from tscompile.passes.problems import power_of_two, thread_columns
@@ -149,8 +149,6 @@ def _gemm(spec: Spec, rows: int, target: Gpu) -> list[Program]:
         "band": band,
         "halved": halved,
     }
-    about["group"] = weight.quantization and weight.quantization.group
-    require(not (decodes and about["group"]) or about["group"] % schedule.k == 0, "a turn must stay within a group")
     product = _program(spec, grid, maps, "gemm", pointers, **about, **values)
     return [_expansion(name, weight, x_type.dtype, values), product] if arithmetic == "expand" else [product]
 
