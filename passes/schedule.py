@@ -32,10 +32,14 @@ def _cpu(problem: Problem, target: Cpu) -> Schedule:
 
 
 def _gpu_gemv(problem: Matmul, target: Gpu) -> Schedule:
-    """A program holds all of its weights in registers before its input is ready: about 128 values a thread."""
+    """A program holds all of its weights in registers before its input is ready: about 16 loads a thread.
+
+    Rounding the input costs each program the same, so integer products take more rows and spread the columns instead.
+    """
     per_warp = 32 * thread_columns(problem.weight)
-    warps = min(4 if problem.depth <= 8192 else 8, power_of_two(ceil_div(problem.depth, per_warp)))
-    n = max(2, min(16, power_of_two(ceil_div(16, ceil_div(problem.depth, warps * per_warp)))))
+    most_warps = 16 if problem.arithmetic == "int8" else 4 if problem.depth <= 8192 else 8
+    warps = min(most_warps, power_of_two(ceil_div(problem.depth, per_warp)))
+    n = max(2, power_of_two(ceil_div(16, ceil_div(problem.depth, warps * per_warp))))
     while n > 2 and problem.tiles(1, n) < 2 * target.multiprocessors:
         n //= 2
     return Schedule("gemv", n=n, warps=warps)
