@@ -7,6 +7,7 @@ import argparse
 import ctypes
 import os
 import subprocess
+import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -42,6 +43,15 @@ def build(model, artifact, cache, options):
     return time.perf_counter() - start
 
 
+def peak_megabytes(artifact):
+    """The resident memory of a process that generates 1,024 tokens."""
+    program = "import sys, tsrun; tsrun.load(sys.argv[1]).generate('Hello', max_tokens=1024, ignore_eos=True)"
+    status = subprocess.check_output(
+        [sys.executable, "-c", f"{program}; print(open('/proc/self/status').read())", artifact]
+    )
+    return int(status.split(b"VmHWM:")[1].split()[0]) * 1024 / 1e6
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
@@ -54,6 +64,7 @@ def main():
         if not options.artifact:
             cold, warm = (build(options.model, artifact, f"{folder}/cache", build_options) for _ in range(2))
             print(f"build: {cold:.1f} s with a cold kernel cache, {warm:.1f} s with a warm one")
+        print(f"artifact: {Path(artifact).stat().st_size / 1e6:.1f} MB, peak RSS {peak_megabytes(artifact):.0f} MB")
         places = {"tsrun": ("tsrun", artifact)}
         for name, path in (peer.split("=", 1) for peer in options.peer):
             places[f"{name} {Path(path).name[:14]}"] = (name, path)
