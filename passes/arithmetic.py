@@ -18,12 +18,12 @@ def _options(format: Quantization, problem: Matmul, target: Target) -> list[Arit
         return ["float" if format.element == "fp8" else "int8"]
     if problem.rows == 1:
         return ["int8" if format.element.startswith("int") else "float"]
-    if problem.rows <= MAX_SEQUENCES:  # so the head, whose expansion would be huge, is always decoded in registers
-        return ["float"]
-    native = (
-        format == Quantization("fp8") and "fp8" in target.rates.operations and min(problem.weight.shape) >= FP8_SIDE
-    )
-    return ["float", "expand", "fp8"] if native else ["float", "expand"]
+    options: list[Arithmetic] = ["float"]
+    if problem.rows > MAX_SEQUENCES:  # never the head, whose expansion would be huge
+        options.append("expand")
+    if format == Quantization("fp8") and "fp8" in target.rates.operations and min(problem.weight.shape) >= FP8_SIDE:
+        options.append("fp8")
+    return options
 
 
 def _seconds(problem: Matmul, arithmetic: Arithmetic, target: Target) -> float:

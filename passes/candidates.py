@@ -35,8 +35,8 @@ def _gemm(problem: Matmul, target: Gpu) -> list[Schedule]:
         m = max(16, min(problem.rows, 128))
         return [Schedule("gemm", m, n, k // item, 4, stages) for n, k, stages in shapes]
     if problem.rows <= MAX_SEQUENCES:
-        shapes = ((16, 512, 6), (16, 1024, 4), (32, 512, 4), (32, 512, 6), (64, 256, 5), (128, 128, 5))
-        return [Schedule("gemm", max(16, problem.rows), n, k // item, 4, stages) for n, k, stages in shapes]
+        shapes = ((16, 512, 5), (32, 256, 8), (32, 512, 4), (64, 128, 6), (64, 256, 3), (64, 256, 6), (128, 128, 4))
+        return [Schedule("gemm", schedule_for(problem, target).m, n, k // item, 4, stages) for n, k, stages in shapes]
     return [
         Schedule("gemm", m, n, k // item, warps, stages, resident=resident)
         for m, n, k, warps, stages, resident in LARGE_TILES

@@ -34,10 +34,10 @@ def _cpu(problem: Problem, target: Cpu) -> Schedule:
 def _gpu_gemv(problem: Matmul, target: Gpu) -> Schedule:
     """A program holds all of its weights in registers before its input is ready: about 16 loads a thread.
 
-    Rounding the input costs each program the same, so integer products take more rows and spread the columns instead.
+    Rounding the input costs each program the same, so quantized products take more rows and spread the columns instead.
     """
     per_warp = 32 * thread_columns(problem.weight)
-    most_warps = 16 if problem.arithmetic == "int8" else 4 if problem.depth <= 8192 else 8
+    most_warps = 16 if problem.weight.quantization else 4 if problem.depth <= 8192 else 8
     warps = min(most_warps, power_of_two(ceil_div(problem.depth, per_warp)))
     n = max(2, power_of_two(ceil_div(16, ceil_div(problem.depth, warps * per_warp))))
     while n > 2 and problem.tiles(1, n) < 2 * target.multiprocessors:
@@ -54,7 +54,7 @@ def _gpu_gemm(problem: Matmul, target: Gpu) -> Schedule:
         k = max(32, min((512 if m <= 32 else 256) // item, power_of_two(problem.depth)))
         return Schedule("gemm", m, n, k, warps=4, stages=3)
     if problem.rows <= MAX_SEQUENCES:
-        shapes = [(max(16, problem.rows), n) for n in (64, 32, 16)]
+        shapes = [(max(64 if item == 1 else 16, problem.rows), n) for n in (64, 32, 16)]
     else:
         shapes = [(128, 256), (128, 128), (64, 128), (64, 64), (64, 32)][2 * (item == 4) :]
     enough = (shape for shape in shapes if problem.tiles(*shape) >= 0.8 * target.multiprocessors)

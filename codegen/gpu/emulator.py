@@ -18,6 +18,7 @@ from tsrun.artifact import Artifact
 from tsrun.devices.driver import Call, Transfer
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32, "i32": torch.int32}
+DTYPES |= {"fp8e4nv": torch.float8_e4m3fn, "i8": torch.int8, "u8": torch.uint8}
 
 
 def _bytes_at(address: int, size: int) -> memoryview:

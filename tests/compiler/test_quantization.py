@@ -80,7 +80,7 @@ def test_the_budget_goes_to_the_most_sensitive_matrices(checkpoint):
     ("quant", "target", "expected"),
     [
         ("int4", "h100", ["int8", "float", "expand"]),
-        ("fp8", "h100", ["float", "float", "fp8"]),
+        ("fp8", "h100", ["float", "fp8", "fp8"]),
         ("int4", "x86-64-avx2", ["int8"] * 3),
         (None, "h100", ["float"] * 3),
     ],

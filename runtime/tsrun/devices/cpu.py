@@ -23,7 +23,7 @@ from tsrun.step import Step
 
 POOL_KERNEL = "pool"
 POOL_BYTES = 1 << 18
-MOST_ARGUMENTS = 16  # the pool passes this many words to every kernel
+MOST_ARGUMENTS = 24  # the pool passes this many words to every kernel
 IDLE_SHARE = 0.1  # of the machine's memory, for pages that only the prefix cache wants
 MAP_NORESERVE = 0x4000
 _libraries: dict[str, ctypes.CDLL] = {}

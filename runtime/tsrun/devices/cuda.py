@@ -24,7 +24,7 @@ HOST_ALLOC_DEVICE_MAP = 2
 ALLOCATION_PINNED = LOCATION_DEVICE = 1
 ACCESS_READ_WRITE = 3
 L2_PROMOTION_128B = 2
-TENSOR_MAP_DTYPES = {"f16": 6, "f32": 7, "bf16": 9}
+TENSOR_MAP_DTYPES = {"i8": (0, 1), "f16": (6, 2), "f32": (7, 4), "bf16": (9, 2)}  # the driver's code, and bytes
 DEPENDENT_LAUNCH = ctypes.create_string_buffer(struct.pack("<i4xi60x", 6, 1))  # a CUlaunchAttribute
 LAUNCH_CONFIG = struct.Struct("<7I4xQQI4x")
 
@@ -58,11 +58,11 @@ def _get(name: str, *arguments: Any, kind: Any = c_uint64) -> Any:
 def _tensor_map(kind: TensorMap, address: int, rows: int, columns: int, stride: int) -> bytes:
     space = ctypes.create_string_buffer(256)
     aligned = ctypes.addressof(space) + -ctypes.addressof(space) % 128
-    row_bytes = stride * (4 if kind["dtype"] == "f32" else 2)
+    dtype, item_bytes = TENSOR_MAP_DTYPES[kind["dtype"]]
     call(
         "cuTensorMapEncodeTiled",
-        *(c_void_p(aligned), TENSOR_MAP_DTYPES[kind["dtype"]], 2, c_uint64(address)),
-        *((c_uint64 * 2)(columns, rows), (c_uint64 * 1)(row_bytes), (c_uint32 * 2)(*reversed(kind["box"]))),
+        *(c_void_p(aligned), dtype, 2, c_uint64(address)),
+        *((c_uint64 * 2)(columns, rows), (c_uint64 * 1)(stride * item_bytes), (c_uint32 * 2)(*reversed(kind["box"]))),
         *((c_uint32 * 2)(1, 1), 0, kind["swizzle"], L2_PROMOTION_128B, 0),
     )
     return ctypes.string_at(aligned, 128)
