@@ -107,7 +107,7 @@ def verify(
     device: Annotated[str | None, Option(help="cpu, cuda, cuda:N or a target's name.")] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Compare an artifact's logits with those of transformers in fp32."""
+    """Compare an artifact's logits with those of transformers in fp32, or of onnxruntime for an ONNX model."""
     from tscompile.verify import verify as run
 
     target, usual, results = run(artifact, against, text, tokens, emulate, device, revision, lora)

@@ -9,7 +9,7 @@ from tscompile.checkpoint.lora import Merged
 from tscompile.checkpoint.source import ADAPTER_FILES, MODEL_FILES, Location, locate
 from tscompile.checkpoint.tensors import Safetensors, Tensors
 from tscompile.checkpoint.text import read_text
-from tscompile.errors import BuildError, CheckpointError
+from tscompile.errors import BuildError
 from tscompile.families import Architecture, read_model
 from tscompile.ir.graph import Graph
 from tscompile.ir.types import Tensor, Weight
@@ -39,14 +39,25 @@ def open_tensors(location: Location, config: Config) -> Tensors | None:
     return files
 
 
-def _read_family(location: Location, config: Config, max_context: int | None, lora: PathLike | None) -> Architecture:
+def _read_export(location: Location, max_context: int | None, lora: PathLike | None) -> tuple[Config, Architecture]:
+    from tscompile.onnx import read_onnx
+    from tscompile.onnx.files import read_export_config
+
+    if lora:
+        raise BuildError("--lora cannot be merged into an ONNX export. Build from the model's original weights.")
+    config = read_export_config(location.folder)
+    return config, read_onnx(location, config, max_context)
+
+
+def _read_family(location: Location, max_context: int | None, lora: PathLike | None) -> tuple[Config, Architecture]:
+    config = read_config(location.folder)
     tensors = open_tensors(location, config)
     if tensors and lora:
         adapter = locate(lora, usual=ADAPTER_FILES)
         tensors = Merged(tensors, adapter, tied=config.flag("tie_word_embeddings", True))
         if tensors.unties:
             config.values = {**config.values, "tie_word_embeddings": False}
-    return read_model(config, tensors, max_context)
+    return config, read_model(config, tensors, max_context)
 
 
 def read_source(
@@ -59,10 +70,7 @@ def read_source(
     if lora and random_weights:
         raise BuildError("--lora needs the model's weights. Leave out --random-weights.")
     location = locate(model, revision, () if random_weights else MODEL_FILES)
-    if location.onnx:
-        raise CheckpointError(f"{location.onnx} is ONNX, which is not implemented. Use safetensors or .bin weights.")
-    config = read_config(location.folder)
-    architecture = _read_family(location, config, max_context, lora)
+    config, architecture = (_read_export if location.onnx else _read_family)(location, max_context, lora)
     graph = architecture.graph
     vocabulary = graph.type(graph.result, Tensor).width
     text = read_text(location.folder, config, vocabulary)

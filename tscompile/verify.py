@@ -1,4 +1,4 @@
-"""Compares an artifact's logits with those of transformers in fp32."""
+"""Compares an artifact's logits with those of its source: in transformers in fp32, or in onnxruntime."""
 
 import os
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ import tsrun
 from tscompile.checkpoint.config import read_config
 from tscompile.checkpoint.files import brief
 from tscompile.checkpoint.source import ADAPTER_FILES, MODEL_FILES, Location, locate
-from tscompile.checkpoint.tensors import Safetensors, Tensors
+from tscompile.checkpoint.tensors import Safetensors, TensorFiles, Tensors
 from tscompile.errors import BuildError
 from tscompile.frontend import PathLike, open_tensors
 from tscompile.ir.quantized import as_float
@@ -88,11 +88,8 @@ def _load_reference(location: Location, dtype: torch.dtype) -> Any:
     folder, settings = location.folder, read_config(location.folder)
     tensors = open_tensors(location, settings)
     assert tensors
-    if (
-        isinstance(tensors, Safetensors)
-        and not tensors.renamed
-        and location.weights in map(folder.joinpath, MODEL_FILES)
-    ):
+    has_usual_name = location.weights in [folder / name for name in MODEL_FILES]
+    if isinstance(tensors, Safetensors) and has_usual_name and not tensors.renamed:
         return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, trust_remote_code=False)
     config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
     for name in ("quantization_config", "compression_config"):
@@ -116,6 +113,10 @@ def reference_logits(
     model: PathLike | Location, ids: list[int], dtype: torch.dtype = torch.float32, lora: PathLike | None = None
 ) -> torch.Tensor:
     location = model if isinstance(model, Location) else locate(model)
+    if location.onnx:
+        from tscompile.onnx.reference import runtime_logits
+
+        return runtime_logits(location.onnx, ids)
     device = "cuda" if torch.cuda.is_available() else "cpu"
     try:
         reference = _load_reference(location, dtype)
@@ -137,6 +138,14 @@ def _tokens(model: Model, text: Path | None, count: int) -> list[int]:
         raise BuildError(f"{text} is not UTF-8. Save it as UTF-8.") from None
     ids = model.tokenizer.encode(content, add_special_tokens=True)
     return model.tokenize((ids if text else ids * count)[:count])
+
+
+def _is_quantized(location: Location) -> bool:
+    if location.onnx:
+        from tscompile.onnx.reference import is_quantized
+
+        return is_quantized(location.onnx)
+    return not isinstance(open_tensors(location, read_config(location.folder)), TensorFiles)
 
 
 def kl_limit(backend: str, options: dict[str, Any], quantized_source: bool) -> float:
@@ -161,7 +170,7 @@ def verify(
         if model.info["random_weights"]:
             raise BuildError(f"{artifact} has random weights. Build it without --random-weights to verify it.")
         ids, location = _tokens(model, text, tokens), locate(against, revision)
-        with bar("Running transformers") as report:
+        with bar("Running the source model") as report:
             expected = reference_logits(location, ids, lora=lora)
             report(1, 1)
         if expected.shape[1] != model.info["vocabulary"]:
@@ -171,5 +180,4 @@ def verify(
             report(1, 1)
     with Artifact(artifact) as opened:
         options = opened.manifest["options"]
-    quantized = bool(read_config(location.folder).get("quantization_config"))
-    return model.target, kl_limit(TARGETS[model.target].backend, options, quantized), results
+    return model.target, kl_limit(TARGETS[model.target].backend, options, _is_quantized(location)), results

@@ -24,6 +24,7 @@ SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".onnx")
 NOT_A_MODEL = re.compile(r"adapter_model|training_args|optimizer|scheduler|scaler|rng_state")
 CONFIGS = ("config.json", "genai_config.json", "adapter_config.json")
 TEXT_FILES = ("generation_config.json", "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json")
+QUANTIZATION_FILES = ("quantize_config.json", "quant_config.json", "hf_quant_config.json")
 HUB_NAME = re.compile(r"(modelscope:)?(\w[\w.-]*(?:/\w[\w.-]*)?)((?:/\w[\w.-]*)*)", re.ASCII)
 
 Download = Callable[[list[str]], str]  # from patterns of names to the folder that then holds those files
@@ -109,7 +110,7 @@ def _weights_in(folder: Path, usual: tuple[str, ...]) -> Path:
 
 
 def _remote(name: str, download: Download, file: str, usual: tuple[str, ...]) -> Location:
-    small = [*CONFIGS, *TEXT_FILES, "chat_template.jinja"]
+    small = [*CONFIGS, *TEXT_FILES, "chat_template.jinja", *QUANTIZATION_FILES]
     folder = root = Path(download(small))
     if (subfolder := Path(file).parent) != Path():
         download([f"{subfolder}/{member}" for member in small])
