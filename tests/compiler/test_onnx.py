@@ -115,6 +115,17 @@ def window(graph):
         graph.node.insert(index + offset, helper.make_node(*node))
 
 
+def scaled_embedding(graph):
+    """As in Gemma, and then joined to an empty slice, as Phi-3 joins its rotated heads."""
+    index, lookup = next(pair for pair in enumerate(graph.node) if "input_ids" in pair[1].input)
+    result, lookup.output[0] = lookup.output[0], "rows"
+    for name, value in (("factor", np.float32(3)), ("zero", np.array([0])), ("last", np.array([2]))):
+        graph.initializer.append(numpy_helper.from_array(value, name))
+    graph.node.insert(index + 1, helper.make_node("Mul", ["rows", "factor"], ["scaled"]))
+    graph.node.insert(index + 2, helper.make_node("Slice", ["scaled", "zero", "zero", "last"], ["empty"]))
+    graph.node.insert(index + 3, helper.make_node("Concat", ["scaled", "empty"], [result], axis=-1))
+
+
 EXACT = setting("MatMulNBits", accuracy_level=0)  # otherwise onnxruntime rounds activations to 8 bits
 
 
@@ -143,9 +154,9 @@ def test_an_export_gets_the_kernels_of_its_family(checkpoint, name, family):
 
 
 def test_a_tied_head_is_stored_once():
-    assert read_source(EXPORTS / GPT2, None, False).info["parameters"] < 2 * 301 * 24 + 200 * 24 + 2 * 4 * 24 * 24
-    graph = read_source(EXPORTS / INT4, None, False).graph
-    assert graph.nodes[0].inputs[0] == graph.nodes[-1].inputs[1]
+    for name in (GPT2, HALF, INT4):
+        graph = read_source(EXPORTS / name, None, False).graph
+        assert graph.nodes[0].inputs[0] == graph.nodes[-1].inputs[1]
 
 
 @pytest.mark.parametrize(
@@ -162,6 +173,7 @@ def test_a_tied_head_is_stored_once():
         (OPTIMUM, constants(0.5, 0.7)),
         (OPTIMUM, activation("Relu")),
         (OPTIMUM, window),
+        (OPTIMUM, scaled_embedding),
         (GPT2, setting("LayerNormalization", epsilon=0.5)),
     ],
 )

@@ -37,6 +37,7 @@ class Emitter:
         far = sorted({min(past, last) for past in (64, 4096, last)})
         self.probes = [Probe(0, 3 if last else 1), *(Probe(past, 2) for past in far)]
         self.caches: set[str] = set()
+        self.lookups: list[str] = []
         self.ropes: dict[object, ops.Rope] = {}
         self._tables: list[Matrix] = []
         self._weights: dict[tuple[Matrix, int, int], str] = {}
@@ -65,7 +66,8 @@ class Emitter:
     def lookup(self, table: Matrix, index: str) -> str:
         check(len(table.kind.shape) == 2, "its table is not a matrix")
         self._tables.append(table)
-        return self.net(ops.Gather(), self.weight(table), index)
+        self.lookups.append(self.net(ops.Gather(), self.weight(table), index))
+        return self.lookups[-1]
 
     def name(self, view: View) -> str:
         """The value of the IR that has just the view's columns."""

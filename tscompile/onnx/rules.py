@@ -41,7 +41,8 @@ def _with_known(out: Emitter, call: Call, x: Value | None, known: Known) -> Valu
     if op == "Add" and known.scalar is None:
         return out.add_bias(out.view(x), known)
     term = _term(call)
-    return out.view(term) if formulas.rms_norm(term) else term
+    scales_embedding = op == "Mul" and isinstance(x, View) and x.source in out.lookups  # a norm must not see a formula
+    return out.view(term) if scales_embedding or formulas.rms_norm(term) else term
 
 
 def _binary(out: Emitter, call: Call) -> Value:
@@ -69,6 +70,9 @@ def _concat(out: Emitter, call: Call) -> Value:
     axis = call.attribute("axis")
     if isinstance(call.inputs[0], Past):
         return attention.extend_cache(out, call, axis)
+    filled = [value for value in call.inputs if value and not (isinstance(value, View) and value.columns.size == 0)]
+    if len(filled) == 1:
+        return filled[0]
     check(axis in (-1, _term(call).root.columns.ndim - 1), "it is not along the last axis")
     return _term(call)
 
