@@ -9,7 +9,8 @@ from pathlib import Path
 import pytest
 import sentencepiece
 import tiktoken
-from tokenizers import Tokenizer
+from checkpoints import edited
+from tokenizers import Tokenizer, models, processors
 
 from tscompile import BuildError
 from tscompile.checkpoint.config import Config
@@ -121,3 +122,21 @@ def test_which_template_wins(tmp_path):
     assert read(tmp_path).chat["template"] == "默认"
     (tmp_path / "chat_template.jinja").write_bytes(codecs.BOM_UTF8 + "文件\r\n二".encode())
     assert read(tmp_path).chat["template"] == "文件\n二"
+
+
+def test_padding_rows_bos_and_tool_arguments_in_a_built_model(checkpoint, tmp_path, load):
+    characters = [chr(code) for code in range(32, 127)]
+    tokenizer = Tokenizer(models.BPE({character: number for number, character in enumerate(characters)}, []))
+    tokenizer.add_special_tokens(["<s>"])
+    bos = tokenizer.token_to_id("<s>")
+    tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", bos)])
+    template = "{{ bos_token }}{% for m in messages if m.tool_calls %}"
+    template += "{{ m.tool_calls[0].function.arguments.n }}{% endfor %}"
+    settings = {"bos_token": "<s>", "chat_template": template}
+    write(edited(checkpoint, tmp_path, "qwen3"), tokenizer=json.loads(tokenizer.to_str()), tokenizer_config=settings)
+    model, seven = load(tmp_path, max_context=64), characters.index("7")
+    call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": '{"n": 7}'}}
+    turns = [{"role": "assistant", "tool_calls": [call]}, {"role": "tool", "tool_call_id": "1", "content": "ok"}]
+    assert model.tokenize("7") == model.tokenize([{"role": "user", "content": "go"}, *turns]) == [bos, seven]
+    assert max(model.generate("7", max_tokens=60, temperature=2, seed=0, ignore_eos=True).token_ids) <= bos
+    assert model.tokenizer.decode([seven, 300]) == "7"
