@@ -59,9 +59,7 @@ class GpuBackend(Backend):
             key = (spec, row_limit(spec.rows, frame.tokens))
             if key not in self._rendered:
                 self._rendered[key] = programs.render(spec, key[1], self.target)
-            for program in self._rendered[key]:
-                launches.append(self._launch(program, places))
-                places["count"] = frame.count(spec.rows)  # attention counts sequences, and its second launch rows
+            launches += [self._launch(program, places) for program in self._rendered[key]]
         places = {"count": frame.count("outputs"), "ticket": frame.count("ticket"), "sampling": frame.field("sampling")}
         places |= {"logits": frame.place(graph.result), "scratch": frame.place(SAMPLER_SCRATCH)}
         logits, rows = graph.type(graph.result, Tensor), row_limit("outputs", frame.tokens)

@@ -18,7 +18,7 @@ from tscompile.passes.memory import SAMPLER_CHUNK, partial_width, sampler_chunks
 from tscompile.passes.problems import power_of_two, thread_columns
 from tscompile.targets import MAX_SEQUENCES, Gpu
 from tsrun.sampling import FAILED, GREEDY_BELOW
-from tsrun.step import SAMPLING_FIELDS, SEQUENCE_FIELDS
+from tsrun.step import COUNTS, SAMPLING_FIELDS, SEQUENCE_FIELDS
 
 POINTERS = {"bf16": "*bf16", "f16": "*fp16", "f32": "*fp32", "fp8": "*fp8e4nv", "i8": "*i8", "u8": "*u8", "i32": "*i32"}
 ENDLESS = 2**31 - 1  # rows of the cache's tensor map: pages are committed as they are used
@@ -170,11 +170,13 @@ def _attention(spec: Spec, rows: int) -> list[Program]:
         "sequence_fields": SEQUENCE_FIELDS,
         "sequence_limit": 1 if rows == 1 else MAX_SEQUENCES,
     }
-    tiles = min(rows, rows // (schedule.m // group) + MAX_SEQUENCES)
     if not schedule.splits:
+        tiles = min(rows, rows // (schedule.m // group) + MAX_SEQUENCES)
         pages = ([schedule.n, width], [ENDLESS, kind.depth, kind.depth])
         return [_program(spec, [kind.heads, tiles, 1], {keys: pages, values: pages}, **shared)]
-    split = _program(spec, [kind.heads, schedule.splits, tiles], {}, **shared)
+    shared["programs"] = schedule.splits if rows == 1 else max(rows, 4 * schedule.splits)  # for each KV head
+    shared["token_count"] = COUNTS.index("tokens") - COUNTS.index("sequences")
+    split = _program(spec, [kind.heads, shared["programs"], 1], {}, **shared)
     signature = {"count": "*i32", "positions": "*i32", "scratch": "*fp32", out: split.signature[out]}
     source = _source("combine", "combine", signature, schedule=schedule, **shared)
     warps = max(1, min(4, schedule.splits * width // 1024))
