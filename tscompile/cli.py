@@ -23,6 +23,8 @@ app = Typer(
     pretty_exceptions_enable=False,
 )
 
+SCHEDULES = Path("schedules.json")
+
 ModelName = Annotated[str, Argument(help="A folder, a weights file, or [modelscope:]owner/name[/file] on a hub.")]
 Revision = Annotated[str | None, Option(help="A branch, tag or commit of a model on a hub.")]
 Lora = Annotated[str | None, Option(help="A PEFT LoRA adapter for the model: a folder or a Hub id.")]
@@ -130,16 +132,16 @@ def verify(
 def tune(
     model: ModelName,
     target: Annotated[str, Option(help="A GPU target that this machine has.")],
-    output: Annotated[Path, Option("--output", "-o", help="Schedules are added to this file.")] = Path(
-        "schedules.json"
-    ),
+    output: Annotated[Path, Option("--output", "-o", help="Schedules are added to this file.")] = SCHEDULES,
+    quant: Annotated[str | None, Option(help="Tune for this weight format: int8, int4 or fp8.")] = None,
+    kv_dtype: Annotated[str | None, Option(help="Tune for an int8 KV cache.")] = None,
     bucket: Annotated[list[int] | None, Option(help="Tune only this token bucket. Repeatable.")] = None,
     seconds: Annotated[float, Option(min=0, help="Stop measuring after this long.")] = 600,
 ) -> None:
     """Measure schedules on the GPU, for `build --schedules`."""
     from tscompile.tune import tune as run
 
-    run(model, target, output, bucket or [], seconds)
+    run(model, target, output, bucket or [], seconds, quant=quant, kv_dtype=kv_dtype)
     print(output)
 
 

@@ -29,7 +29,8 @@ from tscompile.quant.options import Lossy, Prepared
 from tscompile.quant.store import Store
 from tscompile.targets import MAX_SEQUENCES, Cpu, Gpu, Target
 from tscompile.writer import ArtifactWriter, to_json
-from tsrun.schema import FORMAT_VERSION, TOKENIZER, Bucket, Fill, Plan, TargetEntry, WeightEntry
+from tsrun.schema import FORMAT_VERSION, Bucket, Fill, Plan, TargetEntry, WeightEntry
+from tsrun.text.vocabulary import take_apart
 
 RANDOM_CODES = {"int4": (8, 2.5), "int8": (128, 40), "fp4": (8, 3), "fp8": (0, 1)}  # mean, deviation
 
@@ -147,8 +148,8 @@ def write_artifact(
                     plan=member,
                 )
             )
-        if source.tokenizer:
-            writer.add(TOKENIZER, source.tokenizer)
+        for member, data in take_apart(source.tokenizer).items() if source.tokenizer else ():
+            writer.add(member, data)
         with bar("Writing weights", progress) as report:
             done, total = 0, sum(kind.bytes for _, kind in stored)
             for (constant, kind), member in stored.items():

@@ -31,19 +31,18 @@ def load(
     """
     from tsrun.artifact import Artifact
     from tsrun.devices import open_device
-    from tsrun.text.tokenizer import Tokenizer
 
     for name, size in (("max_memory", max_memory), ("host_cache", host_cache)):
         if size is not None and not (isinstance(size, int) and size >= 0):
             raise RequestError(f"{name} is {size!r}; give a whole number of bytes.")
     with ExitStack() as undo:
         artifact = undo.enter_context(Artifact(path))
-        tokenizer = Tokenizer(artifact)  # first, so that the imports below overlap its loading
         target, opened = open_device(artifact, device, threads, host_cache)
         undo.callback(opened.close)
         if max_memory is not None:
             opened.limit_memory(max_memory)
         undo.pop_all()
     from tsrun.model import Model
+    from tsrun.text.tokenizer import Tokenizer
 
-    return Model(artifact, tokenizer, target["name"], opened, prefix_cache)
+    return Model(artifact, Tokenizer(artifact), target["name"], opened, prefix_cache)

@@ -4,7 +4,9 @@ from typing import Any, Literal, NotRequired, TypedDict
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
-TOKENIZER = "tokenizer.json"
+TOKENIZER_OUTLINE = "tokenizer/outline.json"
+TOKENIZER_TOKENS = "tokenizer/tokens.json"
+TOKENIZER_MERGES = "tokenizer/merges"
 
 Backend = Literal["cpu", "cuda"]
 

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 BACKLOG = 4096
 IDLE_SECONDS = 75  # longer than clients keep a connection, so that none is closed as it is reused
+QUIET_SECONDS = 0.25
 GRACE_SECONDS = 2  # after the drain, for clients to read that their requests failed
 
 
@@ -42,9 +43,18 @@ async def _run(server: "uvicorn.Server", listener: socket.socket, model: "Model"
         await asyncio.sleep(drain_seconds)
         await asyncio.to_thread(model.engine.close, Refusal(503, "shutting_down", "the server stopped. Try again."))
 
-    deadline = asyncio.create_task(end_drain())
+    async def load_vocabulary() -> None:
+        """It stops every thread for up to half a second, so it waits for the first quiet moment."""
+        await asyncio.sleep(QUIET_SECONDS)
+        while model.engine.scheduler.running:
+            await asyncio.sleep(QUIET_SECONDS)
+        if model.tokenizer:
+            model.tokenizer.vocabulary.whole()
+
+    chores = [asyncio.create_task(chore()) for chore in (end_drain, load_vocabulary)]
     await server.serve([listener])
-    deadline.cancel()
+    for chore in chores:
+        chore.cancel()
 
 
 def serve(load: Callable[[], "Model"], settings: Settings) -> None:

@@ -1,17 +1,17 @@
-"""The artifact's tokenizer. It loads in the background, since that is the slowest part of a start."""
+"""The artifact's tokenizer. It is read when first used."""
 
 import re
 import threading
 from collections import OrderedDict
 from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
 from tsrun.artifact import Artifact
 from tsrun.errors import RequestError
-from tsrun.schema import TOKENIZER
+from tsrun.schema import TOKENIZER_OUTLINE
+from tsrun.text.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
     from llguidance import LLTokenizer
@@ -29,32 +29,25 @@ def _any_of(texts: Iterable[str]) -> re.Pattern[str]:
 
 class Tokenizer:
     def __init__(self, artifact: Artifact) -> None:
-        self._loading, self._artifact = None, artifact
-        if TOKENIZER in artifact:
-            from tokenizers import Tokenizer as Library
-
-            source = artifact.read(TOKENIZER).decode()
-            pool = ThreadPoolExecutor(1)
-            self._loading = pool.submit(Library.from_str, source)
-            pool.shutdown(wait=False)
+        self._artifact = artifact
         self._pieces: OrderedDict[str, list[int]] = OrderedDict()
         self._remembered, self._lock = 0, threading.Lock()
 
     def __bool__(self) -> bool:
-        return self._loading is not None
+        return TOKENIZER_OUTLINE in self._artifact
 
-    @property
-    def _library(self) -> Any:
-        if self._loading is None:
+    @cached_property
+    def vocabulary(self) -> Vocabulary:
+        if not self:
             raise RequestError(
                 "this artifact has no tokenizer, so it takes only token ids. "
                 "For text, build from a checkpoint that has a tokenizer.json."
             )
-        return self._loading.result()
+        return Vocabulary(self._artifact)
 
     @cached_property
     def _added_tokens(self) -> dict[int, Any]:
-        return dict(self._library.get_added_tokens_decoder())
+        return dict(self.vocabulary.outline.get_added_tokens_decoder())
 
     @cached_property
     def added(self) -> dict[str, int]:
@@ -88,10 +81,10 @@ class Tokenizer:
         """The vocabulary as llguidance wants it, which also knows each token's bytes."""
         from llguidance import LLTokenizer
 
-        model = self._artifact.manifest["model"]
-        size = max(model["sampled_vocabulary"], self._library.get_vocab_size())
+        model, whole = self._artifact.manifest["model"], self.vocabulary.whole()
+        size = max(model["sampled_vocabulary"], whole.get_vocab_size())
         try:
-            return LLTokenizer(self._library.to_str(), n_vocab=size, eos_token=model["eos_ids"] or None)
+            return LLTokenizer(whole.to_str(), n_vocab=size, eos_token=model["eos_ids"] or None)
         except ValueError as error:
             raise RequestError(f"llguidance cannot read this tokenizer: {error}. Ask for plain text.") from None
 
@@ -101,7 +94,8 @@ class Tokenizer:
                 text.encode()
         except UnicodeEncodeError:
             raise RequestError("the prompt is not valid Unicode. Give UTF-8.") from None
-        return [found.ids for found in self._library.encode_batch_fast(texts, add_special_tokens=add_special_tokens)]
+        library = self.vocabulary.for_texts(texts)
+        return [found.ids for found in library.encode_batch_fast(texts, add_special_tokens=add_special_tokens)]
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         return self._encode([text], add_special_tokens)[0]
@@ -130,7 +124,7 @@ class Tokenizer:
         if not self:
             return ""
         shown = [token for token in ids if token not in self._special or token in keep]
-        return str(self._library.decode(shown, skip_special_tokens=False))
+        return self.vocabulary.decode(shown)
 
     def added_in(self, texts: Iterable[str]) -> frozenset[int]:
         return frozenset(self.added[found] for text in texts for found in self.added_pattern.findall(text))

@@ -1,0 +1,100 @@
+"""A tokenizer's vocabulary and merges, stored so that a short prompt needs only its own part of them.
+
+The `tokenizers` library takes half a second over a large vocabulary, and stops every other thread meanwhile. Yet
+byte-pair encoding of a word can use only the tokens that are substrings of it, and the merges that make those.
+"""
+
+import json
+from functools import cached_property
+from itertools import accumulate, groupby
+from typing import Any
+
+import numpy as np
+from tokenizers import Tokenizer
+
+from tsrun.artifact import Artifact
+from tsrun.schema import TOKENIZER_MERGES, TOKENIZER_OUTLINE, TOKENIZER_TOKENS
+
+PARTIAL_CHARACTERS = 3000  # in all; past this, loading everything once is cheaper
+PARTIAL_CALL = 100  # what building one partial tokenizer costs, in characters
+
+
+def take_apart(source: bytes) -> dict[str, bytes]:
+    """The artifact's members for a `tokenizer.json`. Anything but plain byte-pair encoding stays whole."""
+    description = json.loads(source)
+    model = description["model"]
+    affixed = model.get("continuing_subword_prefix") or model.get("end_of_word_suffix")
+    if model["type"] != "BPE" or affixed or sorted(model["vocab"].values()) != list(range(len(model["vocab"]))):
+        return {TOKENIZER_OUTLINE: source}
+    ids = model["vocab"]
+    merges = np.array([(ids[left], ids[right], ids[left + right]) for left, right in model["merges"]], "<i4")
+    return {
+        TOKENIZER_OUTLINE: json.dumps(description | {"model": model | {"vocab": {}, "merges": []}}).encode(),
+        TOKENIZER_TOKENS: json.dumps(sorted(ids, key=ids.get), ensure_ascii=False, separators=(",", ":")).encode(),
+        TOKENIZER_MERGES: merges.tobytes(),
+    }
+
+
+class Vocabulary:
+    """`outline` has the tokenizer's added tokens and its decoder, whether or not it has any merges."""
+
+    def __init__(self, artifact: Artifact) -> None:
+        self._description = json.loads(source := artifact.read(TOKENIZER_OUTLINE))
+        self._added = {token["id"]: token["content"] for token in self._description["added_tokens"]}
+        self._whole = None
+        if TOKENIZER_TOKENS not in artifact:
+            self.outline = self._whole = Tokenizer.from_buffer(source)
+            return
+        self._tokens: list[str] = json.loads(artifact.read(TOKENIZER_TOKENS))
+        self._merges = np.frombuffer(artifact.read(TOKENIZER_MERGES), "<i4").reshape(-1, 3)
+        self._spent, self._longest = 0, max(map(len, self._tokens))
+        unknown = self._description["model"].get("unk_token")
+        self._alphabet = {  # with the <0x..> tokens that some vocabularies fall back on
+            token: number
+            for number, token in enumerate(self._tokens)
+            if len(token) == 1 or token == unknown or (len(token) == 6 and token.startswith("<0x"))
+        } | {token: number for number, token in self._added.items()}
+        self.outline = self._build(self._alphabet, self._merges[:0])
+
+    @cached_property
+    def _ids(self) -> dict[str, int]:
+        return dict(zip(self._tokens, range(len(self._tokens)), strict=True))
+
+    def _build(self, ids: dict[str, int], merges: np.ndarray[Any, Any]) -> Any:
+        left, right = (map(self._tokens.__getitem__, merges[:, side].tolist()) for side in (0, 1))
+        model = self._description["model"] | {"vocab": ids, "merges": list(zip(left, right, strict=True))}
+        return Tokenizer.from_str(json.dumps(self._description | {"model": model}))
+
+    def whole(self) -> Any:
+        if self._whole is None:
+            self._whole = self._build(self._ids, self._merges)
+        return self._whole
+
+    def for_texts(self, texts: list[str]) -> Any:
+        """A tokenizer that encodes these texts as the whole one does."""
+        if self._whole is not None:
+            return self._whole
+        self._spent += PARTIAL_CALL + sum(map(len, texts))
+        if self._spent > PARTIAL_CHARACTERS:
+            return self.whole()
+        ids, found = self._ids, dict(self._alphabet)
+        for text in texts:
+            letters = self.outline.encode(text, add_special_tokens=False)  # with no merges: each word's letters
+            for _, word in groupby(zip(letters.word_ids, letters.ids, strict=True), key=lambda letter: letter[0]):
+                spelling = [self._token(number) or "" for _, number in word]
+                joined = "".join(spelling)
+                for start in accumulate(map(len, spelling), initial=0):
+                    stops = range(start + 1, min(len(joined), start + self._longest) + 1)
+                    found |= {part: ids[part] for stop in stops if (part := joined[start:stop]) in ids}
+        usable = np.zeros(len(self._tokens), bool)
+        usable[[number for number in found.values() if number < len(usable)]] = True
+        return self._build(found, self._merges[usable[self._merges].all(1)])
+
+    def _token(self, number: int) -> str | None:
+        return self._tokens[number] if number < len(self._tokens) else self._added.get(number)
+
+    def decode(self, ids: list[int]) -> str:
+        if self._whole is not None:
+            return str(self._whole.decode(ids, skip_special_tokens=False))
+        tokens = [token for token in map(self._token, ids) if token is not None]
+        return " ".join(tokens) if self.outline.decoder is None else str(self.outline.decoder.decode(tokens))
