@@ -95,6 +95,7 @@ def memory(shape, folder, options):
     print(f"{shape}: context {context:.0f} MB, weights {weights:.0f} MB, used KV {kv:.0f} MB")
     print(f"  tsrun: {levels[8]:.0f} MB at the start and {max(levels):.0f} at the peak, {extra:.0f} beyond those")
     engine.model.close()
+    torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for every length
     peer = Transformers(folder, random_weights=True).model
     peer.generate(torch.tensor([prompt(32)], device="cuda"), max_new_tokens=1024, min_new_tokens=1024, do_sample=False)
     print(f"  transformers: {used():.0f} MB")
