@@ -41,9 +41,8 @@ class Agreement:
 
 def agreement(expected: torch.Tensor, found: torch.Tensor) -> Agreement:
     """KL is of `found` from `expected`, in nats. A logit that is not finite counts as infinitely wrong."""
-    rows = zip(
-        torch.split(expected, 64), torch.split(found, 64), strict=True
-    )  # a few at a time, as doubles of a vocabulary are big
+    # A few rows at a time, as doubles of a vocabulary are big.
+    rows = zip(torch.split(expected, 64), torch.split(found, 64), strict=True)
     logs = ((p.double().log_softmax(1), q.double().log_softmax(1)) for p, q in rows)
     kl = torch.cat([(p.exp() * (p - q)).sum(1) for p, q in logs]).nan_to_num(torch.inf, torch.inf)
     top1 = (expected.argmax(1) == found.argmax(1)).double().mean()

@@ -13,6 +13,7 @@ import tsrun
 from tsrun.reply import join
 from tsrun.request import Intake
 from tsrun.text.tokenizer import BREAK, Tokenizer
+from tsrun.text.vocabulary import take_apart
 
 MODELS = Path(__file__).parents[3] / "shared/models"
 QWEN, KIMI = "<|im_end|>", "<|im_end|>"
@@ -80,14 +81,15 @@ class Family:
         size = library.get_vocab_size()
         info = {"max_context": 9999, "vocabulary": size, "sampled_vocabulary": size, "eos_ids": [256], "sampling": {}}
         self.manifest = {"model": info | {"chat": {"template": source, "variables": {"bos_token": ""}}}}
-        self.read = lambda member: library.to_str().encode()
+        self.members = take_apart(library.to_str().encode())
+        self.read = self.members.__getitem__
         self.tokenizer = Tokenizer(self)
         device = SimpleNamespace(page_capacity=9999, plan={"page_tokens": 1}, seen_in=lambda prompt: None)
         self.intake = Intake(self.manifest["model"], self.tokenizer, device, True)
         self.options = {"tools": TOOLS, "template_options": {"enable_thinking": self.thinks}}
 
     def __contains__(self, member):
-        return True
+        return member in self.members
 
     def written(self, calls):
         """The reply as the template writes it, after the prompt."""
