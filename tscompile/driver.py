@@ -29,7 +29,7 @@ from tscompile.quant.options import Lossy, Prepared
 from tscompile.quant.store import Store
 from tscompile.targets import MAX_SEQUENCES, Cpu, Gpu, Target
 from tscompile.writer import ArtifactWriter, to_json
-from tsrun.schema import FORMAT_VERSION, Bucket, Fill, Plan, TargetEntry, WeightEntry
+from tsrun.schema import FORMAT_VERSION, Bucket, Fill, KernelEntry, Plan, TargetEntry, WeightEntry
 from tsrun.text.vocabulary import take_apart
 
 RANDOM_CODES = {"int4": (8, 2.5), "int8": (128, 40), "fp4": (8, 3), "fp8": (0, 1)}  # mean, deviation
@@ -100,6 +100,16 @@ def _versions() -> dict[str, str]:
     return found
 
 
+def _check_fit(compilation: Compilation, kernels: dict[str, KernelEntry]) -> None:
+    if isinstance(target := compilation.target, Gpu):
+        for kernel in (kernels[launch["kernel"]] for bucket in compilation.buckets for launch in bucket["launches"]):
+            if kernel["shared"] > target.shared_bytes:
+                raise BuildError(
+                    f"{kernel['name']} with `{kernel['schedule']}` needs more shared memory than {target.name} has. "
+                    "Give it a smaller tile with --schedules; `tscompile tune` finds one."
+                )
+
+
 def write_artifact(
     output: Path,
     source: Source,
@@ -116,6 +126,7 @@ def write_artifact(
             target, graph = compilation.target, compilation.graph
             with bar(f"Compiling kernels for {target.name}", progress) as report:
                 kernels, members = compilation.backend.compile(report)
+            _check_fit(compilation, kernels)
             for member, data in members.items():
                 writer.add(member, data)
             weights: dict[str, WeightEntry] = {}

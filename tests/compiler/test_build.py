@@ -89,6 +89,14 @@ def test_real_shapes_compile_to_hopper_instructions_that_fit(tmp_path):
                 assert code.index("LDG.E.EF.128") < code.index("ACQBULK"), "weights must be requested before the wait"
 
 
+def test_a_schedule_that_does_not_fit_is_refused(checkpoint, tmp_path):
+    problem = "linear_add 16x48x192 bf16"
+    (tmp_path / "s.json").write_text(json.dumps({problem: "gemm m=128 n=256 k=128 warps=8 stages=4"}))
+    with pytest.raises(tscompile.BuildError, match="more shared memory"):
+        options = {"targets": ["h100"], "max_context": 16, "schedules": tmp_path / "s.json"}
+        tscompile.build(checkpoint("llama"), tmp_path / "m.tsa", **options)
+
+
 def test_the_commands(checkpoint, tmp_path):
     built = command("build", checkpoint("qwen3"), "-o", tmp_path / "m.tsa", "--dump-ir", tmp_path / "ir")
     assert built.stdout == f"{tmp_path / 'm.tsa'}\n"

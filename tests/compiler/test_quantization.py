@@ -64,6 +64,14 @@ def test_calibration_keeps_the_model(checkpoint, name, quant, most):
     assert errors[1] < most * errors[0]
 
 
+@pytest.mark.parametrize(
+    ("name", "quant", "error"), [("mistral", "int4", 0.3), ("gemma3", "int8", 0.06), ("gpt2", "fp8", 0.15)]
+)
+def test_a_quantized_build_follows_transformers(checkpoint, load, name, quant, error):
+    folder, ids = checkpoint(name, **WIDE) if name == "mistral" else checkpoint(name), tiny.tokens(20)
+    assert tiny.error(load(folder, quant=quant, max_context=64).logits(ids), reference_logits(folder, ids)) < error
+
+
 def test_the_budget_goes_to_the_most_sensitive_matrices(checkpoint):
     graph = read_source(checkpoint("llama", **WIDE), None, False).graph
     units = recipe.units(graph)
