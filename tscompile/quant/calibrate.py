@@ -16,7 +16,7 @@ from tscompile.quant.samples import Walk, device
 from tscompile.quant.store import Store
 
 STRENGTHS = (0.0, 0.15, 0.3, 0.45)  # of activation-aware scaling
-CORRECTION_DAMPING = 0.3
+CORRECTION_DAMPING = 1.0  # with less, the correction fits the calibration text and not the model
 SEARCHED_ROWS = 256
 
 

@@ -8,7 +8,7 @@ from tscompile.ir.quantized import FP8_LARGEST, TORCH_DTYPES, Quantized, rearran
 from tscompile.ir.types import Quantization
 
 TINY = 1e-30
-DAMPING = 0.01  # of the mean input energy, added to the diagonal
+DAMPING = 0.05  # of the mean input energy, added to the diagonal
 BLOCK = 64  # columns rounded between updates of the rest
 SLAB = 1 << 20  # values handled at once, which bounds memory and stays in cache
 STRETCHES = (0.9, 0.95, 1.0, 1.06, 1.12, 1.2, 1.3)  # above 1, a group's largest value is clipped

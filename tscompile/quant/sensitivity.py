@@ -13,7 +13,7 @@ from tscompile.ir.weights import Reader
 from tscompile.quant.rounding import round_plainly
 from tscompile.quant.samples import Walk, spread
 
-SEQUENCES, TOKENS = 12, 192
+SEQUENCES, TOKENS = 24, 192
 ACTIVATION_BUDGET = 3 << 30  # bytes kept for the backward pass
 
 
