@@ -68,7 +68,7 @@ class VectorTiles(Tiles):
             return Matrix.named(table, kind, self.memory).gather(row, self.column, self.lanes)
         weight, staged = expect(kind, Weight), Memory.on_stack(self.lanes, memory.dtype)
         with tir.loop(self.lanes) as lane:
-            staged.store(lane, memory.load(weight.layout.offset(row, self.column + lane, weight.shape[1])))
+            staged.store(lane, memory.load(weight.offset(row, self.column + lane)))
         return vectors.read(staged, 0, self.lanes)
 
     def take_columns(self, name: str, order: str) -> Expr:

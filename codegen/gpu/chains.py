@@ -127,7 +127,7 @@ class SourceTiles(Tiles):
         if isinstance(kind, Tensor):
             offset = row * kind.stride + self._column(1)
         else:
-            offset = expect(kind, Weight).layout.offset(row, self._column(1), self.chain.width)
+            offset = expect(kind, Weight).offset(row, self._column(1))
         return Code(f"{self._load(self.loads, f'{table} + {offset}', self._live + self._inside(1))}.to(tl.float32)")
 
     def take_columns(self, name: str, order: str) -> Code:
