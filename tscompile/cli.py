@@ -74,10 +74,10 @@ def targets(as_json: AsJson = False) -> None:
     here = host()
     rows = [
         {"name": t.name, "backend": t.backend, "summary": t.summary, "checked": t.checked, "requires": t.requires}
-        | {"host": t is here}
+        | {"evidence": t.evidence, "host": t is here}
         for t in TARGETS.values()
     ]
-    lines = (f"{t.name + ' (host)' * (t is here):26} {t.summary} [{t.checked}]" for t in TARGETS.values())
+    lines = (f"{t.name + ' (host)' * (t is here):26} {t.checked:16} {t.summary}" for t in TARGETS.values())
     print(json.dumps(rows, indent=2) if as_json else "\n".join(lines))
 
 

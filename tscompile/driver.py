@@ -156,6 +156,7 @@ def write_artifact(
                     backend=target.backend,
                     requires=target.requires,
                     checked=target.checked,
+                    evidence=target.evidence,
                     plan=member,
                 )
             )

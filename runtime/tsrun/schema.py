@@ -44,6 +44,7 @@ class TargetEntry(TypedDict):
     backend: Backend
     requires: Requirements
     checked: str
+    evidence: NotRequired[str]
     plan: str
 
 

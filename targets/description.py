@@ -1,0 +1,81 @@
+"""What is known of a chip."""
+
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import ClassVar, Literal
+
+from tscompile.errors import BuildError
+from tscompile.ir.schedule import Schedule
+from tscompile.ir.types import DType, Panels
+from tsrun.schema import Backend, Requirements
+
+MAX_SEQUENCES = 64  # in one step
+
+Check = Literal["run on hardware", "run emulated", "compiled only"]
+
+
+@dataclass(frozen=True)
+class Rates:
+    """What kernels achieve, for the cost model. A CPU's are those of two Zen 5 cores."""
+
+    bandwidth: float  # bytes a second
+    operations: dict[str, float]  # a second, by the type of a matmul's operands
+    launch: float  # seconds that each kernel adds
+    decode: float  # quantized values turned into floats a second
+    decode_rows: int  # rows that one decoding serves
+
+
+@dataclass(frozen=True, kw_only=True)
+class Target:
+    backend: ClassVar[Backend]
+    name: str
+    summary: str
+    checked: Check  # the strongest check that the target has had
+    evidence: str = ""  # what that check executed, where it was not this chip
+    requires: Requirements
+    buckets: tuple[int, ...]  # a step runs in the smallest that holds its tokens
+    page_tokens: int
+    rates: Rates
+    schedules: dict[str, Schedule] = field(default_factory=dict, repr=False)  # measured ones, by problem
+
+    def matrix_layout(self, dtype: DType) -> Panels:
+        """The order in which this chip's matmuls read a weight, and its attention a page."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True, kw_only=True)
+class Cpu(Target):
+    backend = "cpu"
+    triple: str
+    llvm_cpu: str
+    llvm_features: tuple[str, ...] = ()
+    lanes: int  # f32 values in a vector register
+    registers: int
+    bf16_dot: bool = False
+    int8_dot: bool = False
+    buckets: tuple[int, ...] = (1, 64, 512)
+    page_tokens: int = 64
+
+    def matrix_layout(self, dtype: DType) -> Panels:
+        return Panels(2 * self.lanes, 4 if dtype == "u8" else 2 if self.bf16_dot and dtype == "bf16" else 1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Gpu(Target):
+    backend = "cuda"
+    multiprocessors: int
+    shared_bytes: int  # for one program
+    buckets: tuple[int, ...] = (1, 16, 64, 256, 1024, 4096)
+    page_tokens: int = 128
+
+    def matrix_layout(self, dtype: DType) -> Panels:
+        return Panels(1, 16)
+
+
+def read_schedules(path: Path) -> dict[str, Schedule]:
+    """A file that `tscompile tune` wrote."""
+    try:
+        return {problem: Schedule.parse(text) for problem, text in json.loads(path.read_bytes()).items()}
+    except (ValueError, TypeError, AttributeError) as error:
+        raise BuildError(f"{path} is not a file of schedules ({error}). `tscompile tune` writes one.") from None
