@@ -60,7 +60,7 @@ class CpuBackend(Backend):
 
     def compile(self, progress: Progress) -> tuple[dict[str, KernelEntry], dict[str, bytes]]:
         specs: dict[str, Spec | None] = {POOL_KERNEL: None} | {symbol: spec for spec, symbol in self.symbols.items()}
-        context = (_generator_digest(), replace(self.target, summary="", checked=""))
+        context = (_generator_digest(), replace(self.target, summary="", checked="compiled only"))
         objects = {}
         for done, (symbol, spec) in enumerate(specs.items(), 1):
             key = cache.digest(context, symbol, spec and spec.describe())
