@@ -3,7 +3,7 @@ BIN := $(VENV)/bin
 # Tests and the demo run on this release. Where only its CPU build is at hand, that is enough.
 TORCH ?= torch==2.13.0
 
-.PHONY: setup demo test lint
+.PHONY: setup demo test test-all lint
 
 setup: $(VENV)/.installed
 
@@ -17,6 +17,9 @@ demo: setup
 	$(BIN)/tsrun generate smol.tsa "What is the capital of France?"
 
 test: setup
+	$(BIN)/pytest -n 2 -m "not slow"
+
+test-all: setup
 	$(BIN)/pytest -n 2
 
 lint: setup

@@ -1,0 +1,44 @@
+"""`tscompile build`."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Option
+
+import tscompile
+from tscompile.commands.options import Lora, ModelName, Revision
+
+
+def build(
+    model: ModelName,
+    output: Annotated[Path | None, Option("--output", "-o", help="Default: the model's name, with .tsa.")] = None,
+    target: Annotated[list[str] | None, Option(help="See `tscompile targets`. Repeatable. Default: host.")] = None,
+    revision: Revision = None,
+    lora: Lora = None,
+    quant: Annotated[str | None, Option(help="Quantize the weights: int8, int4 or fp8.")] = None,
+    kv_dtype: Annotated[str | None, Option(help="Quantize the KV cache: int8.")] = None,
+    bits: Annotated[float | None, Option(help="With --quant: the mean bits a weight to aim for.")] = None,
+    calibration: Annotated[Path | None, Option(help="With --quant: a UTF-8 text file to calibrate on.")] = None,
+    no_calibration: Annotated[bool, Option("--no-calibration", help="With --quant: plain rounding.")] = False,
+    max_context: Annotated[int | None, Option(help="The most tokens in a sequence. Default: the model's.")] = None,
+    fusion_depth: Annotated[int | None, Option(help="The most operations to fuse in a row; 0 is none.")] = None,
+    random_weights: Annotated[bool, Option("--random-weights", help="For benchmarks; needs only config.json.")] = False,
+    schedules: Annotated[Path | None, Option(help="A file from `tscompile tune`.")] = None,
+    dump_ir: Annotated[Path | None, Option(help="Write the graph after each pass into this folder.")] = None,
+) -> None:
+    """Compile a model into an artifact."""
+    optional: dict[str, Any] = {"quant": quant, "kv_dtype": kv_dtype, "bits": bits, "calibration": calibration}
+    optional |= {"calibrate": False if no_calibration else None, "revision": revision, "lora": lora}
+    path = tscompile.build(
+        model,
+        output,
+        targets=target or ["host"],
+        max_context=max_context,
+        fusion_depth=fusion_depth,
+        random_weights=random_weights,
+        schedules=schedules,
+        dump_ir=dump_ir,
+        progress=True,
+        **{name: value for name, value in optional.items() if value is not None},
+    )
+    print(path)
