@@ -1,6 +1,5 @@
 """Compares an artifact's logits with those of its source: in transformers in fp32, or in onnxruntime."""
 
-import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,6 +8,7 @@ import numpy as np
 import torch
 
 import tsrun
+from tscompile import emulation
 from tscompile.checkpoint.config import read_config
 from tscompile.checkpoint.files import brief
 from tscompile.checkpoint.source import ADAPTER_FILES, MODEL_FILES, Location, locate
@@ -17,16 +17,14 @@ from tscompile.errors import BuildError
 from tscompile.frontend import PathLike, open_tensors
 from tscompile.ir.quantized import as_float
 from tscompile.progress import bar
-from tscompile.targets import TARGETS
 from tsrun.artifact import Artifact
-from tsrun.devices.gpu import GpuDevice
+from tsrun.devices import select_targets
 from tsrun.model import Model
-from tsrun.text.tokenizer import Tokenizer
 
 SAMPLE = Path(__file__).with_name("sample.txt")
 DECODED = 192  # positions checked one at a time: more than a page, so that they cross a boundary
-# The mean KL that passes: for each back end, for each --quant, and what other lossy formats allow.
-BACKEND_KL = {"cpu": 0.001, "cuda": 0.003}
+# The mean KL that passes: on a CPU and elsewhere, for each --quant, and what other lossy formats allow.
+CPU_KL, ACCELERATOR_KL = 0.001, 0.003
 QUANT_KL = {"int8": 0.005, "fp8": 0.04, "int4": 0.15}
 QUANTIZED_KV_KL = QUANTIZED_SOURCE_KL = 0.005
 
@@ -49,15 +47,16 @@ def agreement(expected: torch.Tensor, found: torch.Tensor) -> Agreement:
     return Agreement(len(kl), float(kl.mean()), float(kl.max()), float(top1))
 
 
-def load_emulated(path: str | os.PathLike[str]) -> Model:
-    """The artifact's GPU target, with its kernels' source running in Triton's interpreter."""
-    from tscompile.codegen.gpu.emulator import EmulatedDriver
+@dataclass(frozen=True)
+class Verdict:
+    target: str
+    executed: str
+    max_kl: float  # the mean KL that the target should stay under
+    paths: dict[str, Agreement]
 
-    artifact = Artifact(path)
-    target = next((target for target in artifact.manifest["targets"] if target["backend"] != "cpu"), None)
-    if target is None:
-        raise BuildError(f"{path} has no GPU target to emulate. Leave out --emulate.")
-    return Model(artifact, Tokenizer(artifact), target["name"], GpuDevice(artifact, target, EmulatedDriver()))
+
+def load_emulated(path: PathLike, device: str | None = None) -> Model:
+    return emulation.emulate(path, device)[0]
 
 
 def compare(model: Model, ids: list[int], expected: torch.Tensor, decoded: int = DECODED) -> dict[str, Agreement]:
@@ -148,9 +147,8 @@ def _is_quantized(location: Location) -> bool:
 
 
 def kl_limit(backend: str, options: dict[str, Any], quantized_source: bool) -> float:
-    weights = max(
-        BACKEND_KL[backend], QUANT_KL.get(options.get("quant", ""), 0), QUANTIZED_SOURCE_KL * quantized_source
-    )
+    exact = CPU_KL if backend == "cpu" else ACCELERATOR_KL
+    weights = max(exact, QUANT_KL.get(options.get("quant", ""), 0), QUANTIZED_SOURCE_KL * quantized_source)
     return round(weights + QUANTIZED_KV_KL * bool(options.get("kv_dtype")), 6)
 
 
@@ -163,9 +161,12 @@ def verify(
     device: str | None,
     revision: str | None = None,
     lora: str | None = None,
-) -> tuple[str, float, dict[str, Agreement]]:
-    """The target that ran, the mean KL that it should stay under, and its agreement on each path."""
-    with load_emulated(artifact) if emulate else tsrun.load(artifact, device=device) as model:
+) -> Verdict:
+    if emulate:
+        model, executed = emulation.emulate(artifact, device)
+    else:
+        model, executed = tsrun.load(artifact, device=device), "its machine code, on this machine"
+    with model:
         if model.info["random_weights"]:
             raise BuildError(f"{artifact} has random weights. Build it without --random-weights to verify it.")
         ids, location = _tokens(model, text, tokens), locate(against, revision)
@@ -178,5 +179,5 @@ def verify(
             results = compare(model, ids, expected)
             report(1, 1)
     with Artifact(artifact) as opened:
-        options = opened.manifest["options"]
-    return model.target, kl_limit(TARGETS[model.target].backend, options, _is_quantized(location)), results
+        options, backend = opened.manifest["options"], select_targets(opened, model.target)[0]["backend"]
+    return Verdict(model.target, executed, kl_limit(backend, options, _is_quantized(location)), results)

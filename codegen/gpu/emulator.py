@@ -17,6 +17,10 @@ from tscompile.errors import BuildError
 from tsrun.artifact import Artifact
 from tsrun.devices.driver import Call, Transfer
 
+EXECUTED = (
+    "its kernels' Triton source, with its schedules, launch plan and weights, in Triton's interpreter. "
+    "Its machine code, the chip's own instructions and the vendor's driver did not run"
+)
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32, "i32": torch.int32}
 DTYPES |= {"fp8e4nv": torch.float8_e4m3fn, "i8": torch.int8, "u8": torch.uint8}
 

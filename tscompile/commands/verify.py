@@ -19,21 +19,22 @@ def verify(
     text: Annotated[Path | None, Option(help="A UTF-8 file. Default: a built-in sample, repeated.")] = None,
     tokens: Annotated[int, Option(min=1, help="The most tokens to compare.")] = 768,
     max_kl: Annotated[float | None, Option(help="Fail past this mean KL. Default: by device and format.")] = None,
-    emulate: Annotated[bool, Option("--emulate", help="Run a GPU target in Triton's interpreter (slow).")] = False,
+    emulate: Annotated[bool, Option("--emulate", help="Run on a stand-in for the target's chip (slow).")] = False,
     device: Annotated[str | None, Option(help="cpu, cuda, cuda:N or a target's name.")] = None,
     as_json: AsJson = False,
 ) -> None:
     """Compare an artifact's logits with those of transformers in fp32, or of onnxruntime for an ONNX model."""
     from tscompile.verify import verify as run
 
-    target, usual, results = run(artifact, against, text, tokens, emulate, device, revision, lora)
-    limit = usual if max_kl is None else max_kl
+    verdict = run(artifact, against, text, tokens, emulate, device, revision, lora)
+    limit, results = verdict.max_kl if max_kl is None else max_kl, verdict.paths
     worst = max(result.mean_kl for result in results.values())
     if as_json:
         paths = {name: asdict(result) for name, result in results.items()}
-        print(json.dumps({"target": target, "emulated": emulate, "max_kl": limit, "passed": worst <= limit} | paths))
+        about = {"target": verdict.target, "emulated": emulate, "executed": verdict.executed}
+        print(json.dumps(about | {"max_kl": limit, "passed": worst <= limit} | paths))
     else:
-        print(f"target {target}{', run from source in the Triton interpreter' * emulate}")
+        print(f"target {verdict.target}. Executed: {verdict.executed}.")
         for name, r in results.items():
             print(
                 f"{name:16}{r.positions:6} positions  mean KL {r.mean_kl:.2e}  max {r.max_kl:.2e}  top-1 {r.top1:.1%}"

@@ -42,16 +42,22 @@ def _open_target(
     return GpuDevice(artifact, target, driver, host_cache)
 
 
-def open_device(
-    artifact: Artifact, device: str | None, threads: int | None, host_cache: int | None
-) -> tuple[TargetEntry, Device]:
-    """Opens the first target that runs here. `device` narrows them: `cpu`, `cuda`, `cuda:N` or a target's name."""
+def select_targets(artifact: Artifact, device: str | None) -> list[TargetEntry]:
+    """Those that `device` names: a back end such as `cpu` or `cuda`, or a target, with `:N` for one GPU of several."""
     targets = artifact.manifest["targets"]
     kind, _, ordinal = (device or "").partition(":")
     chosen = [target for target in targets if kind in ("", target["backend"], target["name"])]
     if not chosen or not (ordinal or "0").isdecimal():
         names = ", ".join(target["name"] for target in targets)
         raise RequestError(f"{artifact.path} has no code for device {device!r}. It was built for: {names}.")
+    return chosen
+
+
+def open_device(
+    artifact: Artifact, device: str | None, threads: int | None, host_cache: int | None
+) -> tuple[TargetEntry, Device]:
+    """Opens the first target that runs here, of those that `device` names."""
+    chosen, ordinal = select_targets(artifact, device), (device or "").partition(":")[2]
     if threads is not None and not (isinstance(threads, int) and 1 <= threads <= 1024):
         raise RequestError(f"threads is {threads!r}; give a whole number from 1 to 1024.")
     causes = []

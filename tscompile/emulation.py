@@ -1,0 +1,41 @@
+"""Runs a target that this machine cannot, on a stand-in for its chip."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+
+from tscompile.frontend import PathLike
+from tsrun.artifact import Artifact
+from tsrun.devices import select_targets
+from tsrun.devices.base import Device
+from tsrun.model import Model
+from tsrun.schema import TargetEntry
+from tsrun.text.tokenizer import Tokenizer
+
+# Gives a device for the target, and a sentence on exactly what that device executes.
+Emulator = Callable[[Artifact, TargetEntry], tuple[Device, str]]
+
+
+def _interpreter(artifact: Artifact, target: TargetEntry) -> tuple[Device, str]:
+    from tscompile.codegen.gpu.emulator import EXECUTED, EmulatedDriver
+    from tsrun.devices.gpu import GpuDevice
+
+    return GpuDevice(artifact, target, EmulatedDriver()), EXECUTED
+
+
+def _native(artifact: Artifact, target: TargetEntry) -> tuple[Device, str]:
+    from tsrun.devices import open_device
+
+    return open_device(artifact, target["name"], None, None)[1], "its machine code, on this processor"
+
+
+EMULATORS: dict[str, Emulator] = {"cpu": _native}  # by back end; any other is a GPU
+
+
+def emulate(path: PathLike, device: str | None = None) -> tuple[Model, str]:
+    """The first of the artifact's targets that `device` names, and what running it executes."""
+    with ExitStack() as undo:
+        artifact = undo.enter_context(Artifact(path))
+        target = select_targets(artifact, device)[0]
+        opened, executed = EMULATORS.get(target["backend"], _interpreter)(artifact, target)
+        undo.pop_all()
+    return Model(artifact, Tokenizer(artifact), target["name"], opened), executed
