@@ -79,9 +79,11 @@ class PagePool:
         """
         size, node = self.page_tokens, self._root
         nodes: list[Node] = []
-        reusable = tokens[:-1] if reuse else []
-        while len(key := tuple(reusable[len(nodes) * size : (len(nodes) + 1) * size])) == size and key in node.children:
-            nodes.append(node := node.children[key])
+        reusable = tuple(tokens)[:-1] if reuse else ()
+        while len(key := reusable[len(nodes) * size : (len(nodes) + 1) * size]) == size and (
+            child := node.children.get(key)
+        ):
+            nodes.append(node := child)
         needed = self.pages_for(len(tokens)) - sum(node.holders > 0 for node in nodes)
         if needed + spare > self.available:
             return None

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import threading
+import time
 from collections.abc import AsyncGenerator
 from contextlib import suppress
 
@@ -10,6 +11,8 @@ from tsrun.engine import Engine
 from tsrun.scheduler import Sequence
 
 log = logging.getLogger("tsrun")
+# Waking a loop and its client takes a core from a CPU's step, so tokens that come this close together share a wake.
+GATHER_SECONDS = 0.01
 
 
 def _set_all(events: list[asyncio.Event]) -> None:
@@ -22,6 +25,9 @@ class Pump:
         self._engine = engine
         self._watched: dict[Sequence, tuple[asyncio.AbstractEventLoop, asyncio.Event]] = {}
         self._work = threading.Event()
+        self._gather = GATHER_SECONDS if engine.device.depth == 1 else 0.0
+        self._unannounced: set[Sequence] = set()
+        self._stepped = self._announced = 0.0
         engine.on_change = self._announce
         threading.Thread(target=self._run, name="tsrun-engine", daemon=True).start()
 
@@ -36,7 +42,18 @@ class Pump:
                     log.exception("A step failed.")
 
     def _announce(self, sequences: list[Sequence]) -> None:
-        """Wakes each loop once a step, however many of its sequences have news."""
+        """A first token and an ending are told at once, and the rest unless another step fits in the gathering time."""
+        self._unannounced.update(sequences)
+        before, self._stepped = self._stepped, time.perf_counter()
+        overdue = 2 * self._stepped - before >= self._announced + self._gather
+        if overdue or any(sequence.finish_reason or len(sequence.generated) == 1 for sequence in sequences):
+            self._wake(self._unannounced)
+            self._unannounced, self._announced = set(), self._stepped
+        if self._engine.closed:
+            self._work.set()
+
+    def _wake(self, sequences: set[Sequence]) -> None:
+        """Wakes each loop once, however many of its sequences have news."""
         news: dict[asyncio.AbstractEventLoop, list[asyncio.Event]] = {}
         for sequence in sequences:
             if watcher := (self._watched.pop if sequence.finish_reason else self._watched.get)(sequence, None):
@@ -44,8 +61,6 @@ class Pump:
         for loop, events in news.items():
             with suppress(RuntimeError):  # the loop has closed
                 loop.call_soon_threadsafe(_set_all, events)
-        if self._engine.closed:
-            self._work.set()
 
     async def tokens(self, sequence: Sequence) -> AsyncGenerator[int]:
         """Adds a sequence and yields its tokens. Closing the iterator, or cancelling its task, cancels the sequence."""

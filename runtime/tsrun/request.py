@@ -2,9 +2,12 @@
 
 import operator
 import random
+from array import array
 from collections.abc import Mapping, Sequence
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, TypedDict
+
+import numpy as np
 
 from tsrun import scheduler
 from tsrun.devices.base import Device
@@ -103,14 +106,21 @@ class Intake:
                 raise self._overflow(f"the prompt has {len(text)} characters")
             ids = self._tokenizer.encode_chat(text) if chat else self._tokenizer.encode(text, add_special_tokens=True)
         else:
-            ids = integers(text, "a prompt is a string, a list of token ids or a list of chat messages.")
-        if not ids:
+            ids = text
+        vocabulary = self._info["vocabulary"]
+        try:
+            words = array("I", list(ids))  # it checks them in half the time of min and max
+        except TypeError:
+            raise RequestError("a prompt is a string, a list of token ids or a list of chat messages.") from None
+        except OverflowError:
+            words = array("I", [vocabulary])
+        if not words:
             raise RequestError("the prompt is empty. Give at least one token.")
-        if len(ids) > self.context:
-            raise self._overflow(f"the prompt has {len(ids)} tokens")
-        if not 0 <= min(ids) <= max(ids) < (vocabulary := self._info["vocabulary"]):
+        if len(words) > self.context:
+            raise self._overflow(f"the prompt has {len(words)} tokens")
+        if np.frombuffer(words, np.uint32).max() >= vocabulary:
             raise RequestError(f"the prompt has a token id outside the model's range, 0 to {vocabulary - 1}.")
-        return ids
+        return words.tolist()
 
     def tokenize(self, prompt: Prompt, options: Options) -> list[int]:
         return self._encode(self._render(prompt, _given(options)), _is_chat(prompt))

@@ -5,7 +5,7 @@ import time
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import ClientDisconnect, Request, empty_receive
 from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
@@ -19,6 +19,7 @@ from tsrun.server.protocol import Refusal
 from tsrun.server.settings import BODY_SECONDS, Settings
 
 MOST_UNSENT = 8192
+SMALL_BODY = 64 << 10
 STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -47,7 +48,11 @@ class Completions:
                 raise Refusal(429, "queue_full", "the server's queue is full. Try again shortly, or raise --max-queue.")
             body = await self._body(Request(scope, receive))
             asked = protocol.read(body, scope["path"].endswith("/chat/completions"), self._name)
-            answer = asyncio.create_task(self._answer(asked, arrival, scope, receive, send))
+            if self._active == 1 and len(body) <= SMALL_BODY:  # it keeps nobody waiting, and a thread would delay it
+                reply = self._model.request(asked.prompt, asked.options)
+            else:
+                reply = await self._model.arequest(asked.prompt, asked.options)
+            answer = asyncio.create_task(self._answer(asked, reply, arrival, scope, send))
             leaving = asyncio.ensure_future(receive())  # after the body, the only message is a disconnection
             leaving.add_done_callback(lambda _: answer.cancel())
             try:
@@ -92,9 +97,8 @@ class Completions:
                     latencies, last = self._metrics.inter_token, now
                 yield piece
 
-    async def _answer(self, asked: protocol.Asked, arrival: float, scope: Scope, receive: Receive, send: Send) -> str:
+    async def _answer(self, asked: protocol.Asked, reply: Reply, arrival: float, scope: Scope, send: Send) -> str:
         """Gives the outcome."""
-        reply = await self._model.arequest(asked.prompt, asked.options)
         if asked.options.get("logprobs") is not None and self._model.tokenizer:
             await asyncio.to_thread(lambda: self._model.tokenizer.guidance)  # slow the first time
         writer = Writer(asked, self._name, self._model.tokenizer)
@@ -102,17 +106,18 @@ class Completions:
             if asked.stream:
                 return await self._stream(reply, pieces, writer, send)
             result = join([piece async for piece in pieces])
-        await JSONResponse(writer.whole(result))(scope, receive, send)
+        await JSONResponse(writer.whole(result))(scope, empty_receive, send)
         return str(result.finish_reason)
 
     async def _stream(self, reply: Reply, pieces: AsyncGenerator[Generation], writer: Writer, send: Send) -> str:
         """Events that are ready together go in one write, so that a server that has fallen behind catches up."""
-        await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
-        data = b""
+        start = {"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS}
+        started, data = asyncio.ensure_future(send(start)), b""  # sent once the engine has the request
         try:
             while not (piece := await anext(pieces)).finish_reason:
                 data += writer.events(piece)
                 if len(data) > MOST_UNSENT * reply.behind:
+                    await started
                     await send({"type": "http.response.body", "body": data, "more_body": True})
                     data = b""
                     if reply.behind:
@@ -120,5 +125,6 @@ class Completions:
             data, outcome = data + writer.events(piece), piece.finish_reason
         except Error as error:
             data, outcome = data + event(Refusal.of(error).body), "error"
+        await started
         await send({"type": "http.response.body", "body": data})
         return outcome

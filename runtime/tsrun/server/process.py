@@ -68,6 +68,7 @@ def serve(load: Callable[[], "Model"], settings: Settings) -> None:
         name = settings.model_name or model.info["name"]
         config = uvicorn.Config(
             application(model, name, settings),
+            http="httptools",
             ws="none",
             lifespan="off",
             proxy_headers=False,

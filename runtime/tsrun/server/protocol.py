@@ -1,8 +1,11 @@
 """Reads OpenAI's request bodies as prompts and generation options."""
 
+import codecs
 import json
 from dataclasses import dataclass
 from typing import Any, cast
+
+import orjson
 
 from tsrun.errors import ContextError, Error, RequestError
 from tsrun.request import Options
@@ -113,9 +116,12 @@ def _completion(body: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
 
 def read(data: bytes | bytearray, chat: bool, served: str) -> Asked:
     try:
-        body = {name: value for name, value in json.loads(data).items() if value is not None}
-    except (ValueError, AttributeError, RecursionError):
-        raise Refusal(400, "invalid_json", "the body is not a JSON object. Send one, in UTF-8.") from None
+        fields = orjson.loads(data.removeprefix(codecs.BOM_UTF8))
+        body = {name: value for name, value in fields.items() if value is not None}
+    except (ValueError, AttributeError):
+        raise Refusal(
+            400, "invalid_json", "the body is not a JSON object in valid Unicode. Send one as UTF-8."
+        ) from None
     check_model(body.get("model", served), served)
     for name in sorted(UNSUPPORTED.keys() & body.keys()):
         if body[name] not in UNSUPPORTED[name]:
