@@ -49,7 +49,7 @@ class Frame:
 
 
 def is_attention(spec: Spec) -> bool:
-    return spec.schedule.algorithm in ("split_attention", "flash_attention")
+    return spec.schedule.algorithm in ("split_attention", "flash_attention", "delta_rule")
 
 
 def _arrays(spec: Spec, parameter: str) -> dict[str, str]:

@@ -120,6 +120,8 @@ class Tiles(ABC):
                 return self.call("relu", x)
             case "gelu":
                 return x * (self.call("erf", x * math.sqrt(0.5)) * 0.5 + 0.5)
+            case "sigmoid":
+                return 1.0 / (self.call("exp2", x * -LOG2_E) + 1.0)
             case "silu":
                 exponent = x * -LOG2_E
             case "gelu_tanh":

@@ -14,6 +14,7 @@ from tscompile.passes.merge import merge_linears
 from tscompile.passes.outputs import narrow_to_outputs
 from tscompile.passes.rope import pair_rope, tabulate_rope
 from tscompile.passes.schedule import choose_schedules
+from tscompile.passes.states import page_states
 from tscompile.passes.weight_layout import lay_out_weights
 from tscompile.targets import Target
 
@@ -28,6 +29,7 @@ def target_passes(target: Target, kv_ranges: Ranges | None = None) -> list[Pass]
         tabulate_rope,
         merge_linears,
         partial(page_kv, target=target, ranges=kv_ranges),
+        page_states,
         partial(lay_out_weights, target=target),
     ]
 

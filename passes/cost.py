@@ -3,7 +3,7 @@
 import math
 
 from tscompile.ir.types import ITEM_BYTES, ceil_div
-from tscompile.passes.problems import Attend, Matmul, Problem
+from tscompile.passes.problems import Attend, Matmul, Problem, Recur
 from tscompile.targets import Target
 
 CONTEXT = 1024  # cached tokens that a prediction assumes, unless the step itself has more
@@ -33,4 +33,7 @@ def predicted_seconds(problem: Problem, target: Target) -> float:
                 cached * ITEM_BYTES[problem.dtype] / rates.bandwidth, 2 * cached * problem.group * problem.rows / rate
             )
             return 2 * rates.launch + work
+        case Recur():  # the state is read and written, and each token multiplies by it three times
+            values = problem.state.heads * problem.state.block_size
+            return rates.launch + max(8 * values / rates.bandwidth, 6 * problem.rows * values / rates.operations["f32"])
     return rates.launch + 4 * problem.rows * problem.span / rates.bandwidth

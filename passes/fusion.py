@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from tscompile.errors import BuildError
 from tscompile.ir import ops
 from tscompile.ir.graph import Builder, Graph, Kernel, Node
-from tscompile.ir.types import Tensor
+from tscompile.ir.recurrent import GatedDelta
+from tscompile.ir.types import State, Tensor
 
 # These need only a tile's own columns, so they can follow whatever computes the tile.
 FOLLOWERS = (ops.Elementwise, ops.Unzip, ops.Rotate, ops.CacheWrite)
@@ -33,7 +34,7 @@ class _Fuser:
         self.notes: list[str] = []
 
     def add(self, node: Node) -> None:
-        if not isinstance(node.op, (ops.Linear, ops.PagedAttention, *FOLLOWERS, *LEADERS)):
+        if not isinstance(node.op, (ops.Linear, ops.PagedAttention, GatedDelta, *FOLLOWERS, *LEADERS)):
             raise BuildError(f"no kernel computes {node.op} for {node.outputs[0]}; --dump-ir shows why it remains.")
         latest = max((self.home[name] for name in node.inputs if name in self.home), key=_place, default=None)
         inside = [name for name in node.inputs if latest and self.home.get(name) is latest]
@@ -52,7 +53,7 @@ class _Fuser:
             self.chain[name] = self.chain[inside[0]] if follows else name if _is_linear(node) else node.outputs[0]
 
     def _may_follow(self, node: Node, group: _Group, inside: list[str]) -> bool:
-        if group.has(ops.PagedAttention):
+        if group.has(ops.PagedAttention) or group.has(GatedDelta):
             cause = "attention has no epilogue"
         elif len({self.chain[name] for name in inside}) > 1 or (
             isinstance(node.op, ops.Rotate) and node.inputs[1] in inside
@@ -120,7 +121,9 @@ def fuse(graph: Graph, tokens: int, depth: int | None) -> Graph:
             name
             for node in group.nodes
             for name in node.outputs
-            if name == graph.result or any(fuser.home[reader.outputs[0]] is not group for reader in graph.readers[name])
+            if name == graph.result
+            or isinstance(graph.types[name], State)
+            or any(fuser.home[reader.outputs[0]] is not group for reader in graph.readers[name])
         )
         builder.nodes.append(Node(Kernel(tuple(group.nodes)), tuple(read), tuple(written)))
     return builder.finish(graph.result)

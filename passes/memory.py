@@ -4,8 +4,10 @@ from dataclasses import replace
 
 from tscompile.ir.graph import Graph, Kernel, MemoryPlan, Node
 from tscompile.ir.ops import Linear, expect
-from tscompile.ir.types import ITEM_BYTES, Cache, Tensor, Type, Weight, round_up
+from tscompile.ir.recurrent import GatedDelta
+from tscompile.ir.types import ITEM_BYTES, Cache, State, Tensor, Type, Weight, round_up
 from tscompile.passes.problems import row_limit
+from tscompile.passes.states import chunk_row, fit_states
 
 ALIGNMENT = 256
 SAMPLER_SCRATCH = "sampler.scratch"
@@ -37,6 +39,8 @@ def scratch_bytes(types: dict[str, Type], kernel: Kernel, tokens: int) -> int:
     if not (kernel.anchor and kernel.schedule):
         return 0
     x, operand = expect(types[kernel.anchor.inputs[0]], Tensor), types[kernel.anchor.inputs[1]]
+    if isinstance(kernel.anchor.op, GatedDelta):
+        return tokens * ITEM_BYTES[x.dtype] * chunk_row(kernel.anchor.op.state, kernel.schedule.n)["width"]
     if isinstance(operand, Cache):
         return 4 * tokens * (x.width // operand.head_dim) * kernel.schedule.splits * partial_width(operand)
     arithmetic, weight = expect(kernel.anchor.op, Linear).arithmetic, expect(operand, Weight)
@@ -68,6 +72,9 @@ def plan_memory(graph: Graph, tokens: int) -> Graph:
         if isinstance(kind, Cache):
             page[name] = page_bytes
             page_bytes += kind.page_bytes
+        elif isinstance(kind, State):
+            page[name] = 0
+    page_bytes, state_pages = fit_states(graph, page_bytes)
     chunks = sampler_chunks(graph.type(graph.result, Tensor).width)
     buffers.append((SAMPLER_SCRATCH, 4 * SAMPLER_ARRAYS * chunks * row_limit("outputs", tokens), end, end))
 
@@ -83,4 +90,4 @@ def plan_memory(graph: Graph, tokens: int) -> Graph:
             offset = round_up(stop, ALIGNMENT)
         arena[name], arena_bytes = offset, max(arena_bytes, offset + size)
         alive.append((offset, offset + size, last))
-    return replace(graph, memory=MemoryPlan(arena, arena_bytes, page, page_bytes), notes=())
+    return replace(graph, memory=MemoryPlan(arena, arena_bytes, page, page_bytes, state_pages), notes=())

@@ -4,7 +4,8 @@ from dataclasses import dataclass, replace
 
 from tscompile.ir.graph import Graph, Kernel, Node
 from tscompile.ir.ops import Arithmetic, Linear, expect
-from tscompile.ir.types import ITEM_BYTES, Cache, DType, Rows, Tensor, Weight, ceil_div
+from tscompile.ir.recurrent import GatedDelta
+from tscompile.ir.types import ITEM_BYTES, Cache, DType, Rows, State, Tensor, Weight, ceil_div
 from tscompile.targets import MAX_SEQUENCES
 
 
@@ -72,6 +73,16 @@ class Attend:
 
 
 @dataclass(frozen=True)
+class Recur:
+    rows: int
+    state: State
+    activation: DType
+
+    def __str__(self) -> str:
+        return f"delta rule {self.rows} rows, {self.state} {self.activation}"
+
+
+@dataclass(frozen=True)
 class RowWalk:
     title: str
     rows: int
@@ -81,7 +92,7 @@ class RowWalk:
         return f"{self.title} {self.rows}x{self.span}"
 
 
-Problem = Matmul | Attend | RowWalk
+Problem = Matmul | Attend | Recur | RowWalk
 
 
 def matmul_of(graph: Graph, node: Node, tokens: int, title: str = "linear") -> Matmul:
@@ -99,6 +110,8 @@ def problem_of(graph: Graph, node: Node, tokens: int) -> Problem:
         return RowWalk(kernel.title, row_limit(last.rows, tokens), span)
     if isinstance(anchor.op, Linear):
         return matmul_of(graph, anchor, tokens, kernel.title)
+    if isinstance(anchor.op, GatedDelta):
+        return Recur(tokens, anchor.op.state, graph.type(anchor.inputs[0], Tensor).dtype)
     q, cache = graph.type(anchor.inputs[0], Tensor), graph.type(anchor.inputs[1], Cache)
     group = q.width // (cache.heads * cache.head_dim)
     return Attend(tokens, cache.heads, group, cache.depth, cache.dtype, cache.arithmetic)

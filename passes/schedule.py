@@ -6,7 +6,7 @@ from tscompile.ir.graph import Graph, Kernel
 from tscompile.ir.ops import expect
 from tscompile.ir.schedule import Schedule
 from tscompile.ir.types import ITEM_BYTES, ceil_div
-from tscompile.passes.problems import Attend, Matmul, Problem, power_of_two, problem_of, thread_columns
+from tscompile.passes.problems import Attend, Matmul, Problem, Recur, power_of_two, problem_of, thread_columns
 from tscompile.targets import MAX_SEQUENCES, Cpu, Gpu, Target
 
 
@@ -28,6 +28,8 @@ def _cpu(problem: Problem, target: Cpu) -> Schedule:
             return Schedule("split_attention", problem.group, splits=16)
         case Attend():
             return Schedule("flash_attention", tile_rows * max(4, ceil_div(problem.group, tile_rows)))
+        case Recur():
+            return Schedule("delta_rule")
     return Schedule("rows")
 
 
@@ -80,12 +82,22 @@ def _gpu_attention(problem: Attend, target: Gpu) -> Schedule:
     return Schedule("flash_attention", max(group, 64), 64, warps=4, stages=3)
 
 
+def _gpu_delta(problem: Recur, target: Gpu) -> Schedule:
+    """`n` is the tokens of a chunk. A program holds a head's whole matrix in registers."""
+    roomy = target.shared_bytes >= 200 * 1024 and problem.activation != "f32"
+    chunk = 0 if problem.rows == 1 else min(problem.rows, 64 if roomy else 16)
+    warps = 8 if problem.state.key_dim * problem.state.value_dim > 8192 else 4
+    return Schedule("delta_rule", n=chunk, warps=warps, stages=2 if roomy else 1)
+
+
 def _gpu(problem: Problem, target: Gpu) -> Schedule:
     match problem:
         case Matmul():
             return _gpu_gemv(problem, target) if problem.rows == 1 else _gpu_gemm(problem, target)
         case Attend():
             return _gpu_attention(problem, target)
+        case Recur():
+            return _gpu_delta(problem, target)
     n = power_of_two(problem.span)
     m = max(1, min(problem.rows // 16, 2048 // n))
     return Schedule("rows", m, n, warps=max(1, min(8 if n <= 8192 else 16, m * n // 512)))

@@ -63,13 +63,14 @@ class Compilation:
             observe("model", model.graph)
         self.graph = passes.run(model.graph, passes.target_passes(target, model.kv_ranges), observe)
         self.buckets: list[Bucket] = []
-        self.page_bytes = 0
+        self.page_bytes = self.state_pages = 0
 
     def add_bucket(self, tokens: int) -> Graph:
         observe = _dumper(self._dump and self._dump / f"bucket-{tokens}", 1 + len(passes.target_passes(self.target)))
         graph = passes.run(self.graph, passes.bucket_passes(self.target, tokens, self._fusion_depth), observe)
         self.buckets.append(self.backend.lower(graph, tokens))
-        self.page_bytes = expect(graph.memory, MemoryPlan).page_bytes
+        memory = expect(graph.memory, MemoryPlan)
+        self.page_bytes, self.state_pages = memory.page_bytes, memory.state_pages
         return graph
 
 
@@ -144,6 +145,7 @@ def write_artifact(
             plan: Plan = {
                 "page_tokens": target.page_tokens,
                 "page_bytes": compilation.page_bytes,
+                "state_pages": compilation.state_pages,
                 "max_sequences": MAX_SEQUENCES,
                 "weights": weights,
                 "kernels": kernels,

@@ -8,7 +8,7 @@ import tvm
 from tvm import tirx
 
 from tscompile.codegen.backend import parameter_dtypes
-from tscompile.codegen.cpu import attention, linear, pool, rows, tir, vectors
+from tscompile.codegen.cpu import attention, delta, linear, pool, rows, tir, vectors
 from tscompile.codegen.spec import Spec
 from tscompile.ir.ops import require
 from tscompile.targets import Cpu
@@ -20,6 +20,7 @@ EMITTERS = {
     "gemm": linear.emit,
     "split_attention": attention.emit,
     "flash_attention": attention.emit,
+    "delta_rule": delta.emit,
 }
 
 

@@ -46,6 +46,9 @@ class Code:
     def __truediv__(self, other: object) -> "Code":
         return Code(f"({self} / {other})")
 
+    def __rtruediv__(self, other: object) -> "Code":
+        return Code(f"({other} / {self})")
+
     def __floordiv__(self, other: object) -> "Code":
         return Code(f"({self} // {other})")
 

@@ -114,6 +114,7 @@ class Bucket(TypedDict):
 class Plan(TypedDict):
     page_tokens: int
     page_bytes: int
+    state_pages: NotRequired[int]
     max_sequences: int
     weights: dict[str, WeightEntry]
     kernels: dict[str, KernelEntry]

@@ -75,6 +75,11 @@ class Network(Builder):
         self.derived.add(name + suffix, kind, lambda: function(self.derived.read(name)))
         return self.constant(Stored(name + suffix), kind)
 
+    def rearranged(self, name: str, shape: tuple[int, ...], kind: Weight, function: Callable[[Data], Data]) -> str:
+        """A weight of type `kind` that `function` makes from a stored tensor of `shape`."""
+        self._claim(name, shape)
+        return self._derive(name, " rearranged", kind, function)
+
     def _in_order_of(self, x: str, matrix: str) -> str:
         if not (order := self.tensors and self.tensors.column_order(matrix)):
             return x
@@ -88,17 +93,25 @@ class Network(Builder):
         x = self._in_order_of(x, f"{name}.weight")
         return self.emit(ops.Linear(widths), x, weight, *([self.weight(f"{name}.bias", sum(widths))] if bias else []))
 
-    def split_linear(self, x: str, name: str, widths: list[int]) -> list[str]:
-        """A projection for each run of a stored matrix's rows, so that passes may reorder and merge them freely."""
-        kind = self._claim(matrix := f"{name}.weight", (sum(widths), self.width(x)))
-        x = self._in_order_of(x, matrix)
+    def split_linear(self, x: str, name: str, widths: list[int], repeats: int = 1, bias: bool = False) -> list[str]:
+        """A projection for each run of a stored matrix's rows, so that passes may reorder and merge them freely.
+
+        The pattern of runs may repeat, as it does when each head has its own.
+        """
+        shapes = {f"{name}.weight": (self.width(x),)} | ({f"{name}.bias": ()} if bias else {})
+        kinds = {tensor: self._claim(tensor, (repeats * sum(widths), *rest)) for tensor, rest in shapes.items()}
+        x = self._in_order_of(x, f"{name}.weight")
 
         def project(start: int, width: int) -> str:
-            take = partial(rearrange_rows, lambda rows: rows[start : start + width])
-            weight = self._derive(
-                matrix, f"[{start}:{start + width}]", replace(kind, shape=(width, kind.shape[1])), take
+            def take(rows: torch.Tensor) -> torch.Tensor:
+                return torch.unflatten(rows, 0, (repeats, -1))[:, start : start + width].flatten(0, 1)
+
+            suffix, height = f"[{start}:{start + width}]", repeats * width
+            weights = (
+                self._derive(key, suffix, replace(kind, shape=(height, *shapes[key])), partial(rearrange_rows, take))
+                for key, kind in kinds.items()
             )
-            return self(ops.Linear((width,)), x, weight)
+            return self(ops.Linear((height,)), x, *weights)
 
         return [project(sum(widths[:index]), width) for index, width in enumerate(widths)]
 

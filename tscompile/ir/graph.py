@@ -8,6 +8,7 @@ from typing import TypeVar
 
 from tscompile.ir.constants import Constant
 from tscompile.ir.ops import Linear, Op, PagedAttention, expect
+from tscompile.ir.recurrent import GatedDelta
 from tscompile.ir.schedule import Schedule
 from tscompile.ir.types import Index, Tensor, Type, Weight
 
@@ -45,7 +46,7 @@ class Kernel(Op):
     @property
     def anchor(self) -> Node | None:
         """The operation whose loops the others join. Without one, the kernel simply walks over rows."""
-        return next((node for node in self.body if isinstance(node.op, Linear | PagedAttention)), None)
+        return next((node for node in self.body if isinstance(node.op, Linear | PagedAttention | GatedDelta)), None)
 
     @property
     def title(self) -> str:
@@ -60,6 +61,7 @@ class MemoryPlan:
     arena_bytes: int
     page: dict[str, int]
     page_bytes: int
+    state_pages: int  # that a sequence's recurrent state takes
 
 
 @dataclass(frozen=True)

@@ -136,7 +136,7 @@ class TakeColumns(Op):
         return (x,)
 
 
-ActivationKind = Literal["silu", "gelu", "gelu_tanh", "relu"]
+ActivationKind = Literal["silu", "gelu", "gelu_tanh", "relu", "sigmoid"]
 
 
 @dataclass(frozen=True)

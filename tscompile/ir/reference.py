@@ -1,6 +1,6 @@
 """What each operation means, in plain float32 torch. It evaluates any graph, before or after any pass."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import torch
@@ -9,6 +9,8 @@ from torch.nn import functional
 from tscompile.ir import ops
 from tscompile.ir.graph import INPUTS, Graph, Node
 from tscompile.ir.quantized import as_float
+from tscompile.ir.recurrent import GatedDelta
+from tscompile.ir.recurrent_reference import gated_delta
 from tscompile.ir.types import Cache
 from tscompile.ir.weights import Reader, materialise
 from tsrun.step import SEQUENCE_FIELDS, Step
@@ -18,6 +20,7 @@ ACTIVATIONS: dict[ops.ActivationKind, Callable[[torch.Tensor], torch.Tensor]] = 
     "gelu": functional.gelu,
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
     "relu": functional.relu,
+    "sigmoid": torch.sigmoid,
 }
 
 
@@ -111,6 +114,13 @@ class Evaluator:
             case ops.PagedAttention(scale, window):
                 head_dim = self.graph.type(node.inputs[1], Cache).head_dim
                 return _attend(x, rest[0], rest[1], step, head_dim, scale, window)
+            case GatedDelta():  # from each sequence's start, so its state is the inputs so far
+                past = [self._remember(f"{node.outputs[0]}.{index}", inputs[index], step) for index in range(4)]
+                results = [
+                    gated_delta(op, [values[slots] for values in past] + inputs[4:])[-count:]
+                    for _, count, slots in _histories(step)
+                ]
+                return (torch.cat(results), past[0])[: len(node.outputs)]
         raise ops.InvalidGraph(f"{op.name} has no reference")
 
     def _remember(self, name: str, x: torch.Tensor, step: Step) -> torch.Tensor:
@@ -120,13 +130,19 @@ class Evaluator:
         return self.caches[name]
 
 
+def _histories(step: Step) -> Iterator[tuple[int, int, torch.Tensor]]:
+    """Of each sequence: its first row, its tokens in the step, and the slots of all its tokens so far."""
+    for first_row, count, end, first_page in torch.tensor(step.sequences).view(-1, len(SEQUENCE_FIELDS)).tolist():
+        seen, size = torch.arange(end), step.page_tokens
+        yield first_row, count, torch.tensor(step.pages)[first_page + seen // size] * size + seen % size
+
+
 def _attend(
     q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, step: Step, head_dim: int, scale: float, window: int | None
 ) -> torch.Tensor:
     results = []
-    for first_row, count, end, first_page in torch.tensor(step.sequences).view(-1, len(SEQUENCE_FIELDS)).tolist():
-        seen, size = torch.arange(end), step.page_tokens
-        slots = torch.tensor(step.pages)[first_page + seen // size] * size + seen % size
+    for first_row, count, slots in _histories(step):
+        seen = torch.arange(end := len(slots))
         age = seen[end - count :, None] - seen
         rows = (q[first_row : first_row + count], k[slots], v[slots])
         query, key, value = (_heads(part, head_dim).transpose(0, 1)[None] for part in rows)

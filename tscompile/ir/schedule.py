@@ -3,7 +3,7 @@
 from dataclasses import dataclass, fields
 from typing import Literal, cast, get_args
 
-Algorithm = Literal["rows", "gemv", "gemm", "split_attention", "flash_attention"]
+Algorithm = Literal["rows", "gemv", "gemm", "split_attention", "flash_attention", "delta_rule"]
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """The types of values. Storage format and memory layout are part of a type, so passes change them visibly."""
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 DType = Literal["bf16", "f16", "f32", "fp8", "i8", "u8"]
 ITEM_BYTES: dict[DType, int] = {"bf16": 2, "f16": 2, "f32": 4, "fp8": 1, "i8": 1, "u8": 1}
@@ -165,4 +165,47 @@ class Cache:
         return f"paged {self.dtype}[{self.heads} heads of {self.head_dim}]{list(sides)}{self.layout}"
 
 
-Type = Tensor | Index | Weight | Cache
+@dataclass(frozen=True)
+class State:
+    """What one layer of linear attention keeps of a sequence: a block of f32 for each value head, in pages.
+
+    A block is the head's matrix, then the last inputs of the convolution of its q, k and v, oldest first.
+    """
+
+    dtype: ClassVar[DType] = "f32"
+    heads: int
+    key_heads: int
+    key_dim: int
+    value_dim: int
+    taps: int
+
+    @property
+    def group(self) -> int:
+        return self.heads // self.key_heads
+
+    @property
+    def channels(self) -> int:
+        return 2 * self.key_heads * self.key_dim + self.heads * self.value_dim
+
+    @property
+    def block_size(self) -> int:
+        return round_up(self.tail(self.taps - 1), 64)
+
+    def tail(self, tap: Any) -> Any:
+        """The place of an earlier input in a block."""
+        return tap * (2 * self.key_dim + self.value_dim) + self.key_dim * self.value_dim
+
+    def parts(self, head: Any) -> list[tuple[Any, int, int]]:
+        """Of a value head's q, k and v: the first channel, the place in an earlier input, and the width."""
+        size, key_head = self.key_dim, head // self.group
+        return [
+            (key_head * size, 0, size),
+            ((key_head + self.key_heads) * size, size, size),
+            (head * self.value_dim + 2 * self.key_heads * size, 2 * size, self.value_dim),
+        ]
+
+    def __str__(self) -> str:
+        return f"state[{self.key_heads}x{self.group} heads of {self.key_dim}x{self.value_dim}, {self.taps} taps]"
+
+
+Type = Tensor | Index | Weight | Cache | State
