@@ -90,4 +90,6 @@ def plan_memory(graph: Graph, tokens: int) -> Graph:
             offset = round_up(stop, ALIGNMENT)
         arena[name], arena_bytes = offset, max(arena_bytes, offset + size)
         alive.append((offset, offset + size, last))
-    return replace(graph, memory=MemoryPlan(arena, arena_bytes, page, page_bytes, state_pages), notes=())
+    return replace(
+        graph, memory=MemoryPlan(arena, arena_bytes, page, page_bytes, state_pages, tuple(buffers)), notes=()
+    )

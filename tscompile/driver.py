@@ -4,13 +4,12 @@ import itertools
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
-from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from tscompile import passes
+from tscompile import passes, provenance
 from tscompile import targets as catalogue
 from tscompile.codegen.backend import Backend
 from tscompile.codegen.cache import replacing
@@ -18,6 +17,7 @@ from tscompile.codegen.cpu import CpuBackend
 from tscompile.codegen.gpu.backend import GpuBackend
 from tscompile.errors import BuildError
 from tscompile.frontend import PathLike, Source, read_source
+from tscompile.ir import storage
 from tscompile.ir.constants import Constant, Literal
 from tscompile.ir.graph import Graph, MemoryPlan
 from tscompile.ir.ops import Norm, expect
@@ -27,6 +27,7 @@ from tscompile.ir.weights import Reader, materialise, pack, split_parts
 from tscompile.progress import bar
 from tscompile.quant.options import Lossy, Prepared
 from tscompile.quant.store import Store
+from tscompile.report.facts import bucket_facts, target_facts
 from tscompile.targets import MAX_SEQUENCES, Cpu, Gpu, Target
 from tscompile.writer import ArtifactWriter, to_json
 from tsrun.schema import FORMAT_VERSION, Bucket, Fill, KernelEntry, Plan, TargetEntry, WeightEntry
@@ -64,6 +65,8 @@ class Compilation:
         self.graph = passes.run(model.graph, passes.target_passes(target, model.kv_ranges), observe)
         self.buckets: list[Bucket] = []
         self.page_bytes = self.state_pages = 0
+        self._plain = model.graph
+        self.facts: list[dict[str, Any]] = []
 
     def add_bucket(self, tokens: int) -> Graph:
         observe = _dumper(self._dump and self._dump / f"bucket-{tokens}", 1 + len(passes.target_passes(self.target)))
@@ -71,6 +74,7 @@ class Compilation:
         self.buckets.append(self.backend.lower(graph, tokens))
         memory = expect(graph.memory, MemoryPlan)
         self.page_bytes, self.state_pages = memory.page_bytes, memory.state_pages
+        self.facts.append(bucket_facts(self._plain, graph, tokens, self.target))
         return graph
 
 
@@ -89,16 +93,6 @@ def _fill(graph: Graph, name: str, suffix: str, seed: int) -> Fill:
             "_zeros": (0, 1),
         }[suffix]
     return {"seed": seed, "mean": mean, "deviation": deviation}
-
-
-def _versions() -> dict[str, str]:
-    found = {}
-    for package in ("tscompile", "apache-tvm", "triton", "torch"):
-        try:
-            found[package] = version(package)
-        except PackageNotFoundError:  # a GPU build needs no TVM
-            continue
-    return found
 
 
 def _check_fit(compilation: Compilation, kernels: dict[str, KernelEntry]) -> None:
@@ -151,6 +145,9 @@ def write_artifact(
                 "kernels": kernels,
                 "buckets": compilation.buckets,
             }
+            writer.add(graph_member := f"graphs/{target.name}.json", to_json(storage.to_data(graph)))
+            facts = target_facts(graph, target, compilation.facts)
+            writer.add(report_member := f"reports/{target.name}.json", to_json(facts))
             writer.add(member := f"plans/{target.name}.json", to_json(plan))
             entries.append(
                 TargetEntry(
@@ -160,10 +157,17 @@ def write_artifact(
                     checked=target.checked,
                     evidence=target.evidence,
                     plan=member,
+                    graph=graph_member,
+                    report=report_member,
                 )
             )
         for member, data in take_apart(source.tokenizer).items() if source.tokenizer else ():
             writer.add(member, data)
+        sources = {}
+        for role, location in source.locations.items():
+            sources[role], licences = provenance.describe(location)
+            for member, data in licences.items():
+                writer.add(f"licences/{role}/{member}", data)
         with bar("Writing weights", progress) as report:
             done, total = 0, sum(kind.bytes for _, kind in stored)
             for (constant, kind), member in stored.items():
@@ -173,8 +177,9 @@ def write_artifact(
         writer.finish(
             {
                 "format": FORMAT_VERSION,
-                "tools": _versions(),
+                "tools": provenance.tool_versions(),
                 "options": options,
+                "sources": sources,
                 "model": source.info,
                 "targets": entries,
                 "sha256": writer.sha256,
@@ -204,6 +209,7 @@ def build(
     fusion_depth: int | None = None,
     random_weights: bool = False,
     schedules: PathLike | None = None,
+    name: str | None = None,
     dump_ir: PathLike | None = None,
     progress: bool = False,
     **reading: Any,
@@ -217,6 +223,7 @@ def build(
     measured = catalogue.read_schedules(Path(schedules)) if schedules else {}
     path = _check_output(Path(output)) if output else None
     source = read_source(model, max_context, random_weights, **reading)
+    source.info["name"] = name or source.info["name"]
     path = path or _check_output(Path(f"{source.info['name'].rpartition('/')[2]}.tsa"))
     options: dict[str, object] = {"quant": quant, "bits": bits, "kv_dtype": kv_dtype, "fusion_depth": fusion_depth}
     try:
@@ -231,7 +238,10 @@ def build(
                     compilation.add_bucket(tokens)
                     if tokens >= source.info["max_context"]:
                         break
-            options["calibrated"] = prepared.calibrated
+            options |= {"calibrated": prepared.calibrated, "max_context": max_context}
+            options |= provenance.file_options(calibration=calibration, schedules=schedules)
+            if source.tensors and (prepared.calibrated or kv_dtype):
+                options["calibrated_on"] = provenance.arithmetic(quant)
             write_artifact(path, source, prepared.read, compilations, options, progress)
     except OSError as error:
         raise BuildError(f"cannot build {path}: {error}. Check the free space and permissions there.") from error

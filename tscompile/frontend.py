@@ -27,6 +27,7 @@ class Source:
     graph: Graph
     tensors: Tensors | None
     tokenizer: bytes | None
+    locations: dict[str, Location]  # of the model, and of its adapter
 
 
 def open_tensors(location: Location, config: Config) -> Tensors | None:
@@ -86,4 +87,5 @@ def read_source(
         "chat": text.chat,
         "random_weights": random_weights,
     }
-    return Source(info, graph, architecture.tensors, text.tokenizer)
+    locations = {"model": location} | ({"lora": locate(lora, usual=ADAPTER_FILES)} if lora else {})
+    return Source(info, graph, architecture.tensors, text.tokenizer, locations)

@@ -13,7 +13,7 @@ def summarise(path: Path) -> dict[str, Any]:
             plan = artifact.plan(target)
             targets.append(
                 {
-                    **{key: value for key, value in target.items() if key != "plan"},
+                    **{key: value for key, value in target.items() if key not in ("plan", "graph", "report")},
                     "weight_bytes": sum(weight["bytes"] for weight in plan["weights"].values()),
                     "weights": {w["name"]: w["type"] for w in reversed(plan["weights"].values())},
                     "kv_bytes_per_token": plan["page_bytes"] // plan["page_tokens"],
@@ -26,7 +26,7 @@ def summarise(path: Path) -> dict[str, Any]:
             )
         model = {key: value for key, value in manifest["model"].items() if key != "chat"}
         model["chat_template"] = manifest["model"]["chat"]["template"] is not None
-        about = {key: value for key, value in manifest.items() if key in ("format", "tools", "options")}
+        about = {key: value for key, value in manifest.items() if key in ("format", "tools", "options", "sources")}
         return {**about, "bytes": artifact.size, "model": model, "targets": targets}
 
 
@@ -40,6 +40,9 @@ def as_text(summary: dict[str, Any]) -> str:
         f"format {summary['format']}, {summary['bytes'] / 1e6:,.1f} MB, built with "
         + ", ".join(f"{tool} {number}" for tool, number in summary["tools"].items()),
     ]
+    for role, source in summary.get("sources", {}).items():
+        place = " at ".join(filter(None, (source["repository"], source["revision"]))) or "a folder"
+        lines.append(f"{role} from {place}, licence {source['licence'] or 'not declared'}")
     for target in summary["targets"]:
         lines += [
             "",

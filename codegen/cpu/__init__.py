@@ -50,12 +50,12 @@ class CpuBackend(Backend):
 
     def launches(self, frame: Frame) -> list[Launch]:
         launches: list[Launch] = []
-        for node in frame.graph.nodes:
+        for index, node in enumerate(frame.graph.nodes):
             spec = Spec.of(frame.graph, node)
             if spec not in self.symbols:
                 self.symbols[spec] = f"{spec.kernel.title}_{cache.digest(spec.describe())[:12]}"
             arguments = list(frame.arguments(node, spec).values())
-            launches.append({"kernel": self.symbols[spec], "grid": [], "arguments": arguments})
+            launches.append({"kernel": self.symbols[spec], "grid": [], "arguments": arguments, "node": index})
         return launches
 
     def compile(self, progress: Progress) -> tuple[dict[str, KernelEntry], dict[str, bytes]]:

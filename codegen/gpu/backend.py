@@ -51,7 +51,7 @@ class GpuBackend(Backend):
 
     def launches(self, frame: Frame) -> list[Launch]:
         graph, launches = frame.graph, []
-        for node in graph.nodes:
+        for index, node in enumerate(graph.nodes):
             spec = Spec.of(graph, node)
             places = frame.arguments(node, spec) | {"positions": frame.field("positions")}
             if anchor := spec.kernel.anchor:
@@ -59,7 +59,7 @@ class GpuBackend(Backend):
             key = (spec, row_limit(spec.rows, frame.tokens))
             if key not in self._rendered:
                 self._rendered[key] = programs.render(spec, key[1], self.target)
-            launches += [self._launch(program, places) for program in self._rendered[key]]
+            launches += [self._launch(program, places) | {"node": index} for program in self._rendered[key]]
         places = {"count": frame.count("outputs"), "ticket": frame.count("ticket"), "sampling": frame.field("sampling")}
         places |= {"logits": frame.place(graph.result), "scratch": frame.place(SAMPLER_SCRATCH)}
         logits, rows = graph.type(graph.result, Tensor), row_limit("outputs", frame.tokens)

@@ -46,12 +46,22 @@ class TargetEntry(TypedDict):
     checked: str
     evidence: NotRequired[str]
     plan: str
+    graph: NotRequired[str]
+    report: NotRequired[str]
+
+
+class Origin(TypedDict):
+    repository: str | None
+    revision: str | None
+    licence: str | None
+    files: dict[str, str]
 
 
 class Manifest(TypedDict):
     format: int
     tools: dict[str, str]
     options: dict[str, Any]
+    sources: NotRequired[dict[str, Origin]]
     model: ModelInfo
     targets: list[TargetEntry]
     sha256: dict[str, str]
@@ -93,6 +103,7 @@ class Launch(TypedDict):
     kernel: str
     grid: list[int]
     arguments: list[Argument]
+    node: NotRequired[int]
 
 
 class Choice(TypedDict):

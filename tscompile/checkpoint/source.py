@@ -4,7 +4,7 @@ import glob
 import os
 import re
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
@@ -25,9 +25,19 @@ NOT_A_MODEL = re.compile(r"adapter_model|training_args|optimizer|scheduler|scale
 CONFIGS = ("config.json", "genai_config.json", "adapter_config.json")
 TEXT_FILES = ("generation_config.json", "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json")
 QUANTIZATION_FILES = ("quantize_config.json", "quant_config.json", "hf_quant_config.json")
+SETTINGS_FILES = (*CONFIGS, *TEXT_FILES, "chat_template.jinja", *QUANTIZATION_FILES)
+COMMIT = re.compile(r"[0-9a-f]{40}")
 HUB_NAME = re.compile(r"(modelscope:)?(\w[\w.-]*(?:/\w[\w.-]*)?)((?:/\w[\w.-]*)*)", re.ASCII)
 
 Download = Callable[[list[str]], str]  # from patterns of names to the folder that then holds those files
+
+
+@dataclass(frozen=True)
+class Hub:
+    repository: str  # as `locate` takes it
+    revision: str | None  # the commit, where the client gives it
+    root: Path
+    download: Download
 
 
 @dataclass(frozen=True)
@@ -35,7 +45,8 @@ class Location:
     name: str
     folder: Path  # of the settings and the tokenizer
     weights: Path | None  # a file of tensors, an index of such files, or an ONNX graph
-    download: Download | None = None
+    hub: Hub | None = None
+    fetched: set[Path] = field(default_factory=set, compare=False)
 
     @property
     def onnx(self) -> Path | None:
@@ -43,8 +54,9 @@ class Location:
 
     def fetch(self, paths: Iterable[Path]) -> None:
         """Makes sure of more files of a model that is on a hub."""
-        if self.download and (names := sorted({glob.escape(str(path.relative_to(self.folder))) for path in paths})):
-            self.download(names)
+        self.fetched.update(wanted := set(paths))
+        if self.hub and wanted:
+            self.hub.download(sorted(glob.escape(str(path.relative_to(self.hub.root))) for path in wanted))
 
     def tensors(self) -> TensorFiles:
         assert self.weights
@@ -109,19 +121,18 @@ def _weights_in(folder: Path, usual: tuple[str, ...]) -> Path:
     return found[0]
 
 
-def _remote(name: str, download: Download, file: str, usual: tuple[str, ...]) -> Location:
-    small = [*CONFIGS, *TEXT_FILES, "chat_template.jinja", *QUANTIZATION_FILES]
-    folder = root = Path(download(small))
+def _remote(scheme: str, name: str, revision: str | None, file: str, usual: tuple[str, ...]) -> Location:
+    download = partial(_from_modelscope if scheme else _from_hugging_face, name, revision)
+    folder = root = Path(download([*SETTINGS_FILES]))
     if (subfolder := Path(file).parent) != Path():
-        download([f"{subfolder}/{member}" for member in small])
+        download([f"{subfolder}/{member}" for member in SETTINGS_FILES])
         folder = root / subfolder if _has_settings(root / subfolder) else root
     choices = (file,) if file and usual else usual
     weights = next((root / choice for choice in choices if Path(download([choice]), choice).exists()), None)
     if choices and not weights:
         raise CheckpointError(f"{name} has no {' or '.join(choices)}. Name the file, as in {name}/FILE.")
-    location = Location(
-        name, folder, weights, lambda names: download([str(folder.relative_to(root) / n) for n in names])
-    )
+    hub = Hub(scheme + name, root.name if COMMIT.fullmatch(root.name) else revision, root, download)
+    location = Location(name, folder, weights, hub)
     if weights and weights.name.endswith(INDEX_SUFFIX):
         location.fetch(weights.parent / shard for shard in indexed_shards(weights).values())
     if not (folder / "tokenizer.json").exists():
@@ -145,6 +156,5 @@ def locate(
     if isinstance(model, str) and (match := HUB_NAME.fullmatch(model)):
         scheme, repository, file = match.groups()
         if _is_weights(Path(file)) if file else "/" in repository or not _is_weights(path):
-            download = partial(_from_modelscope if scheme else _from_hugging_face, repository, revision)
-            return _remote(repository, download, file.lstrip("/"), usual)
+            return _remote(scheme or "", repository, revision, file.lstrip("/"), usual)
     raise CheckpointError(f"{path} does not exist. Give a checkpoint's folder or file, or a Hub id such as owner/name.")

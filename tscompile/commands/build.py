@@ -24,6 +24,7 @@ def build(
     fusion_depth: Annotated[int | None, Option(help="The most operations to fuse in a row; 0 is none.")] = None,
     random_weights: Annotated[bool, Option("--random-weights", help="For benchmarks; needs only config.json.")] = False,
     schedules: Annotated[Path | None, Option(help="A file from `tscompile tune`.")] = None,
+    name: Annotated[str | None, Option(help="What clients call the model. Default: its Hub id or folder.")] = None,
     dump_ir: Annotated[Path | None, Option(help="Write the graph after each pass into this folder.")] = None,
 ) -> None:
     """Compile a model into an artifact."""
@@ -37,6 +38,7 @@ def build(
         fusion_depth=fusion_depth,
         random_weights=random_weights,
         schedules=schedules,
+        name=name,
         dump_ir=dump_ir,
         progress=True,
         **{name: value for name, value in optional.items() if value is not None},

@@ -62,6 +62,7 @@ class MemoryPlan:
     page: dict[str, int]
     page_bytes: int
     state_pages: int  # that a sequence's recurrent state takes
+    buffers: tuple[tuple[str, int, int, int], ...]  # of the arena: name, bytes, first kernel, last kernel
 
 
 @dataclass(frozen=True)
