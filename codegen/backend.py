@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from tscompile.codegen.spec import Spec
 from tscompile.ir.graph import INPUTS, Graph, Kernel, MemoryPlan, Node
-from tscompile.ir.ops import expect
+from tscompile.ir.ops import Banked, expect
 from tscompile.ir.types import Tensor, Weight
 from tscompile.passes.cost import predicted_seconds
 from tscompile.passes.memory import scratch_bytes, scratch_name
@@ -49,7 +49,7 @@ class Frame:
 
 
 def is_attention(spec: Spec) -> bool:
-    return spec.schedule.algorithm in ("split_attention", "flash_attention", "delta_rule")
+    return spec.schedule.algorithm.endswith(("_attention", "delta_rule"))
 
 
 def _arrays(spec: Spec, parameter: str) -> dict[str, str]:
@@ -60,13 +60,18 @@ def _arrays(spec: Spec, parameter: str) -> dict[str, str]:
     return {"": getattr(kind, "dtype", "i32")}
 
 
+def _scratch_dtype(spec: Spec) -> str:
+    copies_inputs = isinstance(op := spec.anchor.op, Banked) and op.arithmetic != "int8"
+    return spec.type(spec.anchor.inputs[0], Tensor).dtype if copies_inputs else "f32"
+
+
 def parameter_dtypes(spec: Spec) -> dict[str, str]:
     """A kernel's pointers, in order."""
     dtypes = {"count": "i32"}
     dtypes |= {name + suffix: dtype for name in spec.parameters for suffix, dtype in _arrays(spec, name).items()}
     if is_attention(spec):
         dtypes |= {"sequences": "i32", "pages": "i32"}
-    return dtypes | {"scratch": "f32"} if scratch_bytes(spec.types, spec.kernel, 1) else dtypes
+    return dtypes | {"scratch": _scratch_dtype(spec)} if scratch_bytes(spec.types, spec.kernel, 1) else dtypes
 
 
 class Backend(ABC):

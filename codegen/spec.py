@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import TypeVar
 
 from tscompile.ir.graph import INPUTS, Graph, Kernel, MemoryPlan, Node
-from tscompile.ir.ops import Linear, Norm, Unzip, expect
+from tscompile.ir.ops import Norm, Product, Unzip, expect
 from tscompile.ir.schedule import Schedule
 from tscompile.ir.types import Rows, Tensor, Type
 
@@ -88,7 +88,7 @@ class Spec:
             group[0].update(node.outputs)
             group[1].append(node)
         if anchor:
-            widths = expect(anchor.op, Linear).sections
+            widths = expect(anchor.op, Product).sections
             return [Chain(tuple(nodes), widths[i], roots[i], sum(widths[:i])) for i, (_, nodes) in enumerate(groups)]
         return [Chain(tuple(nodes), self._width(nodes[0])) for _, nodes in groups]
 

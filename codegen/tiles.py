@@ -25,6 +25,10 @@ class Tiles(ABC):
         """Of an activation or a vector: the tile's columns, modulo `period`, plus `offset`."""
 
     @abstractmethod
+    def scalar(self, name: str, column: int) -> Tile:
+        """One value of an activation, for each row."""
+
+    @abstractmethod
     def write(self, name: str, tile: Tile, shrink: int) -> None: ...
 
     @abstractmethod
@@ -59,7 +63,7 @@ class Tiles(ABC):
         """Computes the chain, from the anchor's `product` if it has one, and stores what leaves the kernel."""
         values = {}
         if self.chain.root:
-            for bias in self.spec.anchor.inputs[2:]:
+            for bias in self.spec.anchor.inputs[2:] if isinstance(self.spec.anchor.op, ops.Linear) else ():
                 product = product + self.read(bias, offset=self.chain.offset)
             values[self.chain.root] = self.bind(product)
         for node in self.chain.nodes:
@@ -84,6 +88,13 @@ class Tiles(ABC):
                 return (sum((self.read(bias, period=span) for bias in node.inputs[2:]), result),)
             case ops.TakeColumns():
                 return (self.take_columns(*node.inputs),)
+            case ops.Mix():
+                x, shares = node.inputs
+                first, *rest = (
+                    self.read(x, offset=slot * self.chain.width) * self.scalar(shares, slot)
+                    for slot in range(self.spec.type(shares, Tensor).width)
+                )
+                return (sum(rest, first),)
             case ops.Copy():
                 return (operand(0),)
             case ops.Add():

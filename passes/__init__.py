@@ -9,11 +9,13 @@ from tscompile.passes.arithmetic import choose_arithmetic
 from tscompile.passes.dtypes import assign_dtypes
 from tscompile.passes.fusion import fuse
 from tscompile.passes.kv_layout import Ranges, page_kv
+from tscompile.passes.latents import absorb_latents, page_latents
 from tscompile.passes.memory import plan_memory
 from tscompile.passes.merge import merge_linears
 from tscompile.passes.outputs import narrow_to_outputs
 from tscompile.passes.rope import pair_rope, tabulate_rope
 from tscompile.passes.schedule import choose_schedules
+from tscompile.passes.single import mix_in_products, repeat_norms
 from tscompile.passes.states import page_states
 from tscompile.passes.weight_layout import lay_out_weights
 from tscompile.targets import Target
@@ -27,6 +29,7 @@ def target_passes(target: Target, kv_ranges: Ranges | None = None) -> list[Pass]
     return [
         pair_rope,
         tabulate_rope,
+        partial(page_latents, target=target, quantized_cache=kv_ranges is not None),
         merge_linears,
         partial(page_kv, target=target, ranges=kv_ranges),
         page_states,
@@ -37,7 +40,10 @@ def target_passes(target: Target, kv_ranges: Ranges | None = None) -> list[Pass]
 def bucket_passes(target: Target, tokens: int, fusion_depth: int | None) -> list[Pass]:
     """These specialise the step for at most `tokens` tokens."""
     return [
+        partial(absorb_latents, tokens=tokens),
         partial(narrow_to_outputs, tokens=tokens),
+        partial(mix_in_products, target=target, tokens=tokens),
+        partial(repeat_norms, tokens=tokens),
         partial(choose_arithmetic, target=target, tokens=tokens),
         partial(fuse, tokens=tokens, depth=fusion_depth),
         partial(assign_dtypes, target=target),

@@ -3,10 +3,10 @@
 from dataclasses import replace
 
 from tscompile.ir.graph import Builder, Graph
-from tscompile.ir.ops import Arithmetic, Copy, Linear, Norm
-from tscompile.ir.types import Quantization, Tensor
+from tscompile.ir.ops import Arithmetic, Copy, Norm, Product
+from tscompile.ir.types import Quantization, Tensor, Weight
 from tscompile.passes.cost import predicted_seconds
-from tscompile.passes.problems import Matmul, RowWalk, matmul_of
+from tscompile.passes.problems import BankedMatmul, Matmul, RowWalk, matmul_of
 from tscompile.targets import MAX_SEQUENCES, Cpu, Target
 
 FP8_SIDE = 2048  # narrower models lose more to fp8 activations, and gain less time
@@ -19,6 +19,8 @@ def _options(format: Quantization, problem: Matmul, target: Target) -> list[Arit
     if problem.rows == 1:
         return ["int8" if format.element.startswith("int") else "float"]
     options: list[Arithmetic] = ["float"]
+    if isinstance(problem, BankedMatmul):
+        return options
     if problem.rows > MAX_SEQUENCES:  # never the head, whose expansion would be huge
         options.append("expand")
     if format == Quantization("fp8") and "fp8" in target.rates.operations and min(problem.weight.shape) >= FP8_SIDE:
@@ -35,8 +37,8 @@ def choose_arithmetic(graph: Graph, target: Target, tokens: int) -> Graph:
     """fp8 tensor cores need their input in fp8: a norm stores it so directly, and anything else gets a copy."""
     builder = Builder(graph)
     for node in graph.nodes:
-        problem = matmul_of(graph, node, tokens) if isinstance(node.op, Linear) else None
-        if problem and (format := problem.weight.quantization):
+        if isinstance(op := node.op, Product) and (format := graph.type(node.inputs[1], Weight).quantization):
+            problem = matmul_of(graph, node, tokens)
             costs = {option: _seconds(problem, option, target) for option in _options(format, problem, target)}
             arithmetic, x = min(costs, key=costs.__getitem__), node.inputs[0]
             if arithmetic == "fp8":
@@ -44,6 +46,6 @@ def choose_arithmetic(graph: Graph, target: Target, tokens: int) -> Graph:
                 if not (isinstance(source, Norm) and source.span == problem.depth and len(graph.readers[x]) == 1):
                     x = builder(Copy(problem.depth), x)
                 builder.types[x] = replace(graph.type(node.inputs[0], Tensor), dtype="fp8")
-            node = replace(node, op=Linear(problem.sections, arithmetic), inputs=(x, *node.inputs[1:]))
+            node = replace(node, op=replace(op, arithmetic=arithmetic), inputs=(x, *node.inputs[1:]))
         builder.nodes.append(node)
     return builder.finish(graph.result)

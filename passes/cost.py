@@ -2,23 +2,29 @@
 
 import math
 
-from tscompile.ir.types import ITEM_BYTES, ceil_div
-from tscompile.passes.problems import Attend, Matmul, Problem, Recur
+from tscompile.ir.types import ITEM_BYTES, DType
+from tscompile.passes.problems import Attend, AttendLatent, AttendStep, Matmul, Problem, Recur
 from tscompile.targets import Target
 
 CONTEXT = 1024  # cached tokens that a prediction assumes, unless the step itself has more
 
 
 def _matmul(problem: Matmul, target: Target) -> float:
-    rates, values = target.rates, math.prod(problem.weight.shape)
+    rates, (share, rows) = target.rates, problem.passes
+    values = share * math.prod(problem.weight.shape)
     if problem.arithmetic == "expand":
         whole = problem.unquantized()
         return rates.launch + (problem.weight.bytes + whole.weight.bytes) / rates.bandwidth + _matmul(whole, target)
     unit = problem.arithmetic if problem.arithmetic != "float" else "bf16" if problem.item == 2 else "f32"
-    compute = 2 * problem.rows * values / rates.operations[unit]
+    compute = 2 * rows * values / rates.operations[unit]
     if problem.decodes and problem.rows > 1:
-        compute += ceil_div(problem.rows, rates.decode_rows) * values / rates.decode
-    return max(problem.weight.bytes / rates.bandwidth, compute)
+        compute += math.ceil(rows / rates.decode_rows) * values / rates.decode
+    return max(share * problem.weight.bytes / rates.bandwidth, compute)
+
+
+def _attention(stored: float, products: float, operand: DType, target: Target) -> float:
+    rate = target.rates.operations["f32" if operand == "f32" else "bf16"] / 2  # softmax takes the other half
+    return 2 * target.rates.launch + max(stored / target.rates.bandwidth, 2 * products / rate)
 
 
 def predicted_seconds(problem: Problem, target: Target) -> float:
@@ -28,11 +34,17 @@ def predicted_seconds(problem: Problem, target: Target) -> float:
             return rates.launch + _matmul(problem, target)
         case Attend():
             cached = 2 * max(CONTEXT, problem.rows // 2) * problem.kv_heads * problem.depth
-            rate = rates.operations["f32" if problem.operand == "f32" else "bf16"] / 2  # softmax takes the other half
-            work = max(
-                cached * ITEM_BYTES[problem.dtype] / rates.bandwidth, 2 * cached * problem.group * problem.rows / rate
+            return _attention(
+                cached * ITEM_BYTES[problem.dtype], cached * problem.group * problem.rows, problem.operand, target
             )
-            return 2 * rates.launch + work
+        case AttendLatent(rows, heads, latent, rotary, dtype, operand, earlier):
+            keys = CONTEXT if earlier else max(CONTEXT, rows // 2)
+            stored = keys * (latent + rotary) * ITEM_BYTES[dtype]
+            return _attention(stored, rows * heads * keys * (2 * latent + rotary), operand, target)
+        case AttendStep(rows, heads, depth, operand):
+            return _attention(
+                rows * heads * depth * ITEM_BYTES[operand], rows * heads * depth * rows / 2, operand, target
+            )
         case Recur():  # the state is read and written, and each token multiplies by it three times
             values = problem.state.heads * problem.state.block_size
             return rates.launch + max(8 * values / rates.bandwidth, 6 * problem.rows * values / rates.operations["f32"])

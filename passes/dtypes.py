@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from tscompile.ir.graph import Graph, Node
-from tscompile.ir.ops import Gather, Linear, PagedAttention, RopeTable
+from tscompile.ir.ops import Gather, LatentAttention, PagedAttention, Product, RopeTable, Route
 from tscompile.ir.types import Cache, Tensor, Weight
 from tscompile.targets import Cpu, Target
 
@@ -12,28 +12,42 @@ def _rounds_to_bf16(graph: Graph, reader: Node) -> bool:
     """Whether the reader feeds the value to a bf16 dot product, so that storing more bits would gain nothing."""
     if isinstance(reader.op, Gather):
         return all(_rounds_to_bf16(graph, node) for node in graph.readers[reader.outputs[0]])
-    if isinstance(reader.op, Linear):
+    if isinstance(reader.op, Product):
         weight = graph.type(reader.inputs[1], Weight)
         return weight.dtype == "bf16" and not weight.quantization
     return isinstance(reader.op, PagedAttention) and graph.type(reader.inputs[1], Cache).arithmetic == "bf16"
 
 
+def _exact(graph: Graph) -> set[str]:
+    """Values that bf16 would spoil: logits, RoPE tables, what chooses experts, and logarithms of sums."""
+    names = {graph.result}
+    for node in graph.leaves():
+        if isinstance(node.op, RopeTable | Route):
+            names.update(node.inputs, node.outputs)
+        elif isinstance(node.op, LatentAttention):
+            names.update(node.outputs[1:])
+    return names
+
+
 def assign_dtypes(graph: Graph, target: Target) -> Graph:
     """On a GPU, a bf16 or quantized model has bf16 activations. On a CPU, only a bf16 dot product's operands do.
 
-    Activations are never f16, which real models overflow. Logits and RoPE tables stay f32.
+    Activations are never f16, which real models overflow.
     """
-    matrices = {graph.type(node.inputs[1], Weight) for node in graph.leaves() if isinstance(node.op, Linear)}
+    exact = _exact(graph)
+    products = (node for node in graph.leaves() if isinstance(node.op, Product))
+    routers = {node.inputs[0] for node in graph.leaves() if isinstance(node.op, Route)}  # often kept in f32
+    matrices = {graph.type(node.inputs[1], Weight) for node in products if routers.isdisjoint(node.outputs)}
     coarse = any(kind.quantization for kind in matrices) or all(kind.dtype == "bf16" for kind in matrices)
     stored = {name for node in graph.nodes for name in node.outputs}
     types = dict(graph.types)
     for name, kind in graph.types.items():
-        if not isinstance(kind, Tensor) or name == graph.result or kind.dtype == "fp8":
+        if not isinstance(kind, Tensor) or name in exact or kind.dtype == "fp8":
             continue
         if isinstance(target, Cpu):
             narrow = target.bf16_dot and all(_rounds_to_bf16(graph, node) for node in graph.readers[name])
         else:
-            narrow = coarse and name in stored and not isinstance(graph.producers[name].op, RopeTable)
+            narrow = coarse and name in stored
         if narrow:
             types[name] = replace(kind, dtype="bf16")
     return replace(graph, types=types, notes=())

@@ -5,13 +5,12 @@ from dataclasses import dataclass, field
 from tscompile.errors import BuildError
 from tscompile.ir import ops
 from tscompile.ir.graph import Builder, Graph, Kernel, Node
-from tscompile.ir.recurrent import GatedDelta
 from tscompile.ir.types import State, Tensor
 
 # These need only a tile's own columns, so they can follow whatever computes the tile.
 FOLLOWERS = (ops.Elementwise, ops.Unzip, ops.Rotate, ops.CacheWrite)
 # These read their operands from memory, so they can only begin a chain.
-LEADERS = (ops.Gather, ops.TakeColumns, ops.Norm, ops.Copy, ops.RopeTable)
+LEADERS = (ops.Gather, ops.TakeColumns, ops.Norm, ops.Copy, ops.RopeTable, ops.Mix)
 
 
 @dataclass(eq=False)
@@ -34,7 +33,7 @@ class _Fuser:
         self.notes: list[str] = []
 
     def add(self, node: Node) -> None:
-        if not isinstance(node.op, (ops.Linear, ops.PagedAttention, GatedDelta, *FOLLOWERS, *LEADERS)):
+        if not isinstance(node.op, (ops.Anchor, *FOLLOWERS, *LEADERS)):
             raise BuildError(f"no kernel computes {node.op} for {node.outputs[0]}; --dump-ir shows why it remains.")
         latest = max((self.home[name] for name in node.inputs if name in self.home), key=_place, default=None)
         inside = [name for name in node.inputs if latest and self.home.get(name) is latest]
@@ -50,11 +49,11 @@ class _Fuser:
         for name in node.outputs:
             self.home[name] = group
             self.depth[name] = 1 + max(self.depth[operand] for operand in inside) if follows else 0
-            self.chain[name] = self.chain[inside[0]] if follows else name if _is_linear(node) else node.outputs[0]
+            self.chain[name] = self.chain[inside[0]] if follows else name if _is_product(node) else node.outputs[0]
 
     def _may_follow(self, node: Node, group: _Group, inside: list[str]) -> bool:
-        if group.has(ops.PagedAttention) or group.has(GatedDelta):
-            cause = "attention has no epilogue"
+        if group.has(ops.Anchor) and not group.has(ops.Product):
+            cause = f"{group.nodes[0].op.name} has no epilogue"
         elif len({self.chain[name] for name in inside}) > 1 or (
             isinstance(node.op, ops.Rotate) and node.inputs[1] in inside
         ):
@@ -75,7 +74,7 @@ class _Fuser:
     def _takes_prologue(self, node: Node, group: _Group) -> bool:
         """Every tile of the matmul repeats the norm, which beats a launch only for a single token."""
         norm = group.nodes[0]
-        if not (_is_linear(node) and len(group.nodes) == 1 and isinstance(norm.op, ops.Norm)):
+        if not (_is_product(node) and len(group.nodes) == 1 and isinstance(norm.op, ops.Norm)):
             return False
         if self.tokens > 1:
             cause = "every tile would repeat it for many rows"
@@ -94,8 +93,14 @@ class _Fuser:
         """Independent chains over the same rows, with no anchor, run side by side."""
         if not (self.limit and self.groups and isinstance(node.op, LEADERS)) or latest is self.groups[-1]:
             return False
+        if (
+            self.tokens == 1
+            and isinstance(node.op, ops.Norm)
+            and all(map(_is_product, self.graph.readers[node.outputs[0]]))
+        ):
+            return False  # it is better as a prologue
         first = self.groups[-1].nodes[0]
-        if not isinstance(first.op, LEADERS) or self.groups[-1].has(ops.Linear):
+        if not isinstance(first.op, LEADERS) or self.groups[-1].has(ops.Product):
             return False
         return len({self.graph.type(member.outputs[0], Tensor).rows for member in (first, node)}) == 1
 
@@ -104,8 +109,8 @@ def _place(group: _Group) -> int:
     return group.place
 
 
-def _is_linear(node: Node) -> bool:
-    return isinstance(node.op, ops.Linear)
+def _is_product(node: Node) -> bool:
+    return isinstance(node.op, ops.Product)
 
 
 def fuse(graph: Graph, tokens: int, depth: int | None) -> Graph:

@@ -16,9 +16,12 @@ def _unrepeated(graph: Graph, name: str, head_dim: int) -> str:
     return node.inputs[0] if isinstance(node.op, RepeatHeads) and node.op.head_dim == head_dim else name
 
 
-def _checkpoint_dtype(graph: Graph) -> DType:
+def cache_dtypes(graph: Graph, target: Target, quantized: bool = False) -> tuple[DType, DType]:
+    """That of the cache, and that of attention's operands."""
     first = next(node for node in graph.nodes if isinstance(node.op, Linear))
-    return graph.type(first.inputs[1], Weight).dtype
+    own = graph.type(first.inputs[1], Weight).dtype
+    dtype = "i8" if quantized else own
+    return dtype, "f32" if isinstance(target, Cpu) and target.matrix_layout(dtype).run == 1 else own
 
 
 def page_kv(graph: Graph, target: Target, ranges: Ranges | None = None) -> Graph:
@@ -26,11 +29,8 @@ def page_kv(graph: Graph, target: Target, ranges: Ranges | None = None) -> Graph
 
     On a CPU a page is laid out like a weight, so one matmul serves both.
     """
-    builder, arithmetic = Builder(graph), _checkpoint_dtype(graph)
-    dtype: DType = "i8" if ranges else arithmetic
+    builder, (dtype, arithmetic) = Builder(graph), cache_dtypes(graph, target, ranges is not None)
     layout = target.matrix_layout(dtype)
-    if isinstance(target, Cpu) and layout.run == 1:
-        arithmetic = "f32"
 
     def steps(name: str) -> list[str]:
         values = tuple(reach / 127 for reach in ranges(name)) if ranges else ()

@@ -3,10 +3,11 @@
 from dataclasses import replace
 
 from tscompile.ir.graph import Graph, Kernel, MemoryPlan, Node
-from tscompile.ir.ops import Linear, expect
+from tscompile.ir.ops import Banked, LatentAttention, PagedAttention, Product, expect
 from tscompile.ir.recurrent import GatedDelta
+from tscompile.ir.schedule import Schedule
 from tscompile.ir.types import ITEM_BYTES, Cache, State, Tensor, Type, Weight, round_up
-from tscompile.passes.problems import row_limit
+from tscompile.passes.problems import power_of_two, row_limit
 from tscompile.passes.states import chunk_row, fit_states
 
 ALIGNMENT = 256
@@ -34,16 +35,35 @@ def rounded_row_words(weight: Weight) -> int:
     return round_up(padded // 4 + 2 * padded // activation_block(weight), 16)
 
 
+def staged_row_bytes(op: Banked, x: Tensor, weight: Weight) -> int:
+    """Of one input of a banked product on a CPU."""
+    plain = replace(x, width=weight.shape[1])
+    return 4 * rounded_row_words(weight) if op.arithmetic == "int8" else plain.stride * ITEM_BYTES[x.dtype]
+
+
+def _banked_scratch(op: Banked, routed: bool, x: Tensor, weight: Weight, schedule: Schedule, tokens: int) -> int:
+    """A CPU, which has no warps, copies its inputs in order of their matrices. A GPU lists each matrix's picks."""
+    if not schedule.warps:
+        return (tokens * op.slots + schedule.m) * staged_row_bytes(op, x, weight)
+    return 4 * (power_of_two(op.banks) + op.banks * tokens) if routed and schedule.algorithm == "gemm" else 0
+
+
 def scratch_bytes(types: dict[str, Type], kernel: Kernel, tokens: int) -> int:
     """Space for one kernel alone: an expanded weight, rounded inputs, or attention's partial results."""
     if not (kernel.anchor and kernel.schedule):
         return 0
-    x, operand = expect(types[kernel.anchor.inputs[0]], Tensor), types[kernel.anchor.inputs[1]]
-    if isinstance(kernel.anchor.op, GatedDelta):
-        return tokens * ITEM_BYTES[x.dtype] * chunk_row(kernel.anchor.op.state, kernel.schedule.n)["width"]
-    if isinstance(operand, Cache):
-        return 4 * tokens * (x.width // operand.head_dim) * kernel.schedule.splits * partial_width(operand)
-    arithmetic, weight = expect(kernel.anchor.op, Linear).arithmetic, expect(operand, Weight)
+    op, inputs = kernel.anchor.op, kernel.anchor.inputs
+    x = expect(types[inputs[0]], Tensor)
+    if isinstance(op, PagedAttention | LatentAttention):
+        cache = next(kind for name in inputs if isinstance(kind := types[name], Cache))
+        return 4 * tokens * (x.width // cache.head_dim) * kernel.schedule.splits * partial_width(cache)
+    if isinstance(op, GatedDelta):
+        return tokens * ITEM_BYTES[x.dtype] * chunk_row(op.state, kernel.schedule.n)["width"]
+    if not isinstance(op, Product):
+        return 0
+    arithmetic, weight = op.arithmetic, expect(types[inputs[1]], Weight)
+    if isinstance(op, Banked):
+        return _banked_scratch(op, len(inputs) > 2, x, weight, kernel.schedule, tokens)
     if arithmetic == "expand":
         return weight.shape[0] * round_up(x.width, 32) * ITEM_BYTES[x.dtype]
     if arithmetic == "int8" and kernel.schedule.algorithm == "gemm":

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from tscompile.ir.graph import Graph, Kernel, Node
-from tscompile.ir.ops import Arithmetic, Linear, expect
+from tscompile.ir.ops import Arithmetic, Banked, LatentAttention, Product, Route, StepAttention, expect
 from tscompile.ir.recurrent import GatedDelta
 from tscompile.ir.types import ITEM_BYTES, Cache, DType, Rows, State, Tensor, Weight, ceil_div
 from tscompile.targets import MAX_SEQUENCES
@@ -38,6 +38,11 @@ class Matmul:
         return self.weight.shape[1]
 
     @property
+    def passes(self) -> tuple[float, float]:
+        """The share of the weight that a step reads, and the rows that multiply each value read."""
+        return 1, self.rows
+
+    @property
     def decodes(self) -> bool:
         """Whether the inner loop turns codes into floats."""
         return self.weight.quantization is not None and self.arithmetic == "float"
@@ -57,6 +62,30 @@ class Matmul:
     def unquantized(self) -> "Matmul":
         """What is left once the weight is expanded."""
         return replace(self, weight=Weight(self.weight.shape, self.activation), arithmetic="float")
+
+
+@dataclass(frozen=True)
+class BankedMatmul(Matmul):
+    banks: int
+    slots: int
+    mixed: bool
+
+    @property
+    def height(self) -> int:
+        return self.weight.shape[0] // self.banks
+
+    @property
+    def depth(self) -> int:
+        return self.weight.shape[1] * (self.slots if self.mixed else 1)
+
+    @property
+    def passes(self) -> tuple[float, float]:
+        """As if rows chose their matrices at random."""
+        share = 1 - (1 - self.slots / self.banks) ** self.rows
+        return share, self.rows * self.slots / self.banks / share
+
+    def __str__(self) -> str:
+        return f"{super().__str__()}, {self.slots} of {self.banks}"
 
 
 @dataclass(frozen=True)
@@ -83,6 +112,31 @@ class Recur:
 
 
 @dataclass(frozen=True)
+class AttendLatent:
+    rows: int
+    heads: int
+    latent: int
+    rotary: int
+    dtype: DType
+    operand: DType
+    earlier: bool
+
+    def __str__(self) -> str:
+        return f"latent attention {self.rows} rows, {self.heads} heads of {self.latent}+{self.rotary} {self.dtype}"
+
+
+@dataclass(frozen=True)
+class AttendStep:
+    rows: int
+    heads: int
+    depth: int  # of a key's two parts and a value together
+    operand: DType
+
+    def __str__(self) -> str:
+        return f"step attention {self.rows} rows, {self.heads} heads of {self.depth} {self.operand}"
+
+
+@dataclass(frozen=True)
 class RowWalk:
     title: str
     rows: int
@@ -92,12 +146,19 @@ class RowWalk:
         return f"{self.title} {self.rows}x{self.span}"
 
 
-Problem = Matmul | Attend | Recur | RowWalk
+class Routing(RowWalk):
+    pass
+
+
+Problem = Matmul | Attend | AttendLatent | AttendStep | Recur | RowWalk
 
 
 def matmul_of(graph: Graph, node: Node, tokens: int, title: str = "linear") -> Matmul:
-    op, x, weight = expect(node.op, Linear), graph.type(node.inputs[0], Tensor), graph.type(node.inputs[1], Weight)
-    return Matmul(title, row_limit(x.rows, tokens), op.sections, weight, x.dtype, op.arithmetic)
+    op, x, weight = expect(node.op, Product), graph.type(node.inputs[0], Tensor), graph.type(node.inputs[1], Weight)
+    common = (title, row_limit(x.rows, tokens), op.sections, weight, x.dtype, op.arithmetic)
+    return (
+        BankedMatmul(*common, op.banks, op.slots, len(node.inputs) > 3) if isinstance(op, Banked) else Matmul(*common)
+    )
 
 
 def problem_of(graph: Graph, node: Node, tokens: int) -> Problem:
@@ -108,10 +169,21 @@ def problem_of(graph: Graph, node: Node, tokens: int) -> Problem:
         last = [kind for kind in kinds if isinstance(kind, Tensor)][-1]
         span = max(getattr(inner.op, "span", 0) for inner in kernel.body) or min(last.width, 1024)
         return RowWalk(kernel.title, row_limit(last.rows, tokens), span)
-    if isinstance(anchor.op, Linear):
+    if isinstance(anchor.op, Product):
         return matmul_of(graph, anchor, tokens, kernel.title)
     if isinstance(anchor.op, GatedDelta):
         return Recur(tokens, anchor.op.state, graph.type(anchor.inputs[0], Tensor).dtype)
+    if isinstance(anchor.op, Route):
+        return Routing(kernel.title, tokens, anchor.op.experts)
+    if isinstance(anchor.op, StepAttention):
+        q, rotated, _, _, v = (graph.type(name, Tensor) for name in anchor.inputs[:5])
+        return AttendStep(tokens, anchor.op.heads, (q.width + rotated.width + v.width) // anchor.op.heads, q.dtype)
+    if isinstance(anchor.op, LatentAttention):
+        latent, rotary = (graph.type(name, Cache) for name in anchor.inputs[2:])
+        heads = graph.type(anchor.inputs[0], Tensor).width // latent.head_dim
+        return AttendLatent(
+            tokens, heads, latent.depth, rotary.depth, latent.dtype, latent.arithmetic, anchor.op.earlier
+        )
     q, cache = graph.type(anchor.inputs[0], Tensor), graph.type(anchor.inputs[1], Cache)
     group = q.width // (cache.heads * cache.head_dim)
     return Attend(tokens, cache.heads, group, cache.depth, cache.dtype, cache.arithmetic)

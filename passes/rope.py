@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from tscompile.ir.constants import Literal, Permuted
 from tscompile.ir.graph import Builder, Graph, Node
-from tscompile.ir.ops import Attention, Linear, Norm, RepeatHeads, Rope, RopeTable, Rotate
+from tscompile.ir.ops import Attention, DecoupledAttention, Linear, Norm, RepeatHeads, Rope, RopeTable, Rotate
 from tscompile.ir.types import Weight
 
 
@@ -28,12 +28,16 @@ def pair_rope(graph: Graph) -> Graph:
     """
     builder, rewritten = Builder(graph), {}
     for attention in graph.nodes:
-        if not isinstance(attention.op, Attention):
+        if isinstance(attention.op, DecoupledAttention):
+            rotated, head_dim = attention.inputs[1::2], builder.width(attention.inputs[3])
+        elif isinstance(attention.op, Attention):
+            rotated, head_dim = attention.inputs[:2], attention.op.head_dim
+        else:
             continue
-        queries, keys = (_path(graph, name) for name in attention.inputs[:2])
+        queries, keys = (_path(graph, name) for name in rotated)
         if not (queries and keys):
             continue
-        head_dim, nodes = attention.op.head_dim, queries + keys
+        nodes = queries + keys
         ropes = [node.op for node in nodes if isinstance(node.op, Rope)]
         spans = [node.op.span for node in nodes if isinstance(node.op, Norm)]
         if not ropes or ropes[0].paired:

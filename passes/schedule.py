@@ -1,12 +1,25 @@
 """Chooses each kernel's schedule: a measured one if the target has it, and otherwise by rule from the shapes."""
 
+import math
 from dataclasses import replace
 
 from tscompile.ir.graph import Graph, Kernel
 from tscompile.ir.ops import expect
 from tscompile.ir.schedule import Schedule
 from tscompile.ir.types import ITEM_BYTES, ceil_div
-from tscompile.passes.problems import Attend, Matmul, Problem, Recur, power_of_two, problem_of, thread_columns
+from tscompile.passes.problems import (
+    Attend,
+    AttendLatent,
+    AttendStep,
+    BankedMatmul,
+    Matmul,
+    Problem,
+    Recur,
+    Routing,
+    power_of_two,
+    problem_of,
+    thread_columns,
+)
 from tscompile.targets import MAX_SEQUENCES, Cpu, Gpu, Target
 
 
@@ -30,6 +43,12 @@ def _cpu(problem: Problem, target: Cpu) -> Schedule:
             return Schedule("flash_attention", tile_rows * max(4, ceil_div(problem.group, tile_rows)))
         case Recur():
             return Schedule("delta_rule")
+        case AttendLatent(rows=1):
+            return Schedule("latent_attention", problem.heads, splits=16)
+        case AttendLatent():
+            return Schedule("latent_attention", max(problem.heads, 64))
+        case Routing():
+            return Schedule("route")
     return Schedule("rows")
 
 
@@ -67,6 +86,23 @@ def _gpu_gemm(problem: Matmul, target: Gpu) -> Schedule:
     return Schedule("gemm", m, n, k, warps=8 if m == 128 else 4, stages=stages)
 
 
+def _gpu_banked(problem: BankedMatmul) -> Schedule:
+    """A tile has room for somewhat more than the rows that a matrix gets on average."""
+    m = max(16, min(power_of_two(math.ceil(1.2 * problem.passes[1])), 64 if problem.item == 4 else 128))
+    n = math.gcd(problem.height, 64 if problem.decodes or m < 64 else 128)
+    k = max(32, min((256 if m < 64 else 128) // problem.item, power_of_two(problem.depth)))
+    return Schedule("gemm", m, n, k, warps=8 if m == n == 128 else 4, stages=3 if problem.decodes or m == 128 else 4)
+
+
+def _gpu_latent(problem: AttendLatent) -> Schedule:
+    """A tile's sums fill half of the registers, and its keys are in shared memory twice."""
+    wide = problem.operand != "f32" and (problem.heads > 32 or problem.rows > MAX_SEQUENCES)
+    splits = {1: 64, 16: 32, 64: 8}.get(problem.rows, 0)
+    if wide and problem.rows > 1:
+        return Schedule("latent_attention", 64, 64, warps=8, stages=2, splits=splits)
+    return Schedule("latent_attention", 16, 16 if problem.operand == "f32" else 32, warps=4, stages=3, splits=splits)
+
+
 def _gpu_attention(problem: Attend, target: Gpu) -> Schedule:
     group = power_of_two(problem.group)
     row_bytes = power_of_two(problem.depth) * ITEM_BYTES[problem.operand]
@@ -92,6 +128,19 @@ def _gpu_delta(problem: Recur, target: Gpu) -> Schedule:
 
 def _gpu(problem: Problem, target: Gpu) -> Schedule:
     match problem:
+        case BankedMatmul() if problem.rows > 1:
+            return _gpu_banked(problem)
+        case AttendLatent():
+            return _gpu_latent(problem)
+        case AttendStep():
+            small = problem.operand == "f32" or problem.depth > 320
+            return (
+                Schedule("step_attention", 64, 32, warps=4, stages=2)
+                if small
+                else Schedule("step_attention", 128, 64, warps=8, stages=3)
+            )
+        case Routing():
+            return Schedule("route", warps=1)
         case Matmul():
             return _gpu_gemv(problem, target) if problem.rows == 1 else _gpu_gemm(problem, target)
         case Attend():

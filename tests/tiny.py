@@ -17,6 +17,9 @@ SHAPE = {
 LLAMA3 = {"rope_type": "llama3", "rope_theta": 5e5, "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 1050}
 
+MLA = {"kv_lora_rank": 96, "qk_nope_head_dim": 32, "qk_rope_head_dim": 12, "v_head_dim": 64, "num_key_value_heads": 6}
+EXPERTS = SHAPE | {"hidden_size": 96, "moe_intermediate_size": 32, "num_experts_per_tok": 3}
+
 # name: model_type, dtype, settings
 MODELS = {
     "llama": (
@@ -45,6 +48,19 @@ MODELS = {
         torch.float16,
         SHAPE | {"hidden_size": 96, "partial_rotary_factor": 0.75, "sliding_window": 50, "pad_token_id": 0},
     ),
+    "qwen3_moe": (
+        "qwen3_moe",
+        torch.float32,
+        EXPERTS | {"num_experts": 7, "norm_topk_prob": True, "mlp_only_layers": [1], "head_dim": 24},
+    ),
+    "deepseek_v3": (
+        "deepseek_v3",
+        torch.float32,
+        EXPERTS
+        | MLA
+        | {"n_routed_experts": 12, "n_group": 4, "topk_group": 2, "n_shared_experts": 2, "first_k_dense_replace": 1}
+        | {"q_lora_rank": 40, "rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 0.7}},
+    ),
     "gpt2": (
         "gpt2",
         torch.float32,
@@ -61,10 +77,13 @@ def save(folder, name, shard_size="1GB", **changes):
         transformers.AutoConfig.for_model(model_type, **settings | changes)
     )
     for key, parameter in model.named_parameters():
-        if parameter.ndim == 2:
-            parameter.data.normal_(0, parameter.shape[1] ** -0.5)
+        if parameter.ndim >= 2:
+            parameter.data.normal_(0, parameter.shape[-1] ** -0.5)
         else:
             parameter.data.normal_(key.endswith("weight") and name != "gemma3", 0.3)  # Gemma adds the 1 itself
+    for key, buffer in model.named_buffers():
+        if key.endswith("e_score_correction_bias"):
+            buffer.normal_(0, 0.1)
     model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
     return folder
 

@@ -20,7 +20,7 @@ from tscompile.frontend import PathLike, Source, read_source
 from tscompile.ir import storage
 from tscompile.ir.constants import Constant, Literal
 from tscompile.ir.graph import Graph, MemoryPlan
-from tscompile.ir.ops import Norm, expect
+from tscompile.ir.ops import Norm, Route, expect
 from tscompile.ir.printer import show
 from tscompile.ir.types import Weight
 from tscompile.ir.weights import Reader, materialise, pack, split_parts
@@ -82,6 +82,8 @@ def _fill(graph: Graph, name: str, suffix: str, seed: int) -> Fill:
     """Values that keep activations near 1, since zeros or infinities would change the timing."""
     kind, reader = graph.type(name, Weight), graph.readers[name][0]
     mean, deviation = float(isinstance(reader.op, Norm) and reader.inputs[1] == name), 0.1
+    if isinstance(reader.op, Route):  # a larger bias would send every token to the same experts
+        deviation = 0.001
     if len(kind.shape) == 2:
         deviation = kind.shape[1] ** -0.5
     if format := kind.quantization:

@@ -34,7 +34,7 @@ def open_tensors(location: Location, config: Config) -> Tensors | None:
     files = location.tensors() if location.weights else None
     if isinstance(files, Safetensors):
         return unpack(files, config, location.folder)
-    for name in ("quantization_config", "compression_config"):
+    for name in ("quantization_config", "compression_config") if files else ():
         if config.get(name):
             config.refuse(name, "a quantized checkpoint is built from its safetensors weights. Give those")
     return files

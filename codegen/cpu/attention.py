@@ -4,6 +4,8 @@ A row is one query head of one token. The rows of a tile share a KV head, so eac
 """
 
 import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
 
 from tscompile.codegen.cpu import tir, vectors
 from tscompile.codegen.cpu.rows import Context, page_offset
@@ -19,28 +21,33 @@ from tsrun.step import SEQUENCE_FIELDS
 LOWEST = -1e30  # finite, so that a row with nothing visible yet gives zeros and not NaN
 
 
-class _Attention:
-    def __init__(self, context: Context) -> None:
-        self.context, self.spec, self.target = context, context.spec, context.target
-        spec, node = context.spec, context.spec.anchor
-        self.op = expect(node.op, PagedAttention)
-        self.q, self.keys, self.values, *self.steps, self.out = map(
-            context.memory.__getitem__, node.inputs + node.outputs
+class PageWalk(ABC):
+    """Deals tiles out to threads, takes each through its pages, and merges the splits of a context."""
+
+    window: int | None = None
+    steps: Sequence[Memory] = ()
+    sums: Memory  # [row, depth]
+    peaks: Memory
+
+    def __init__(self, context: Context, cache: Cache) -> None:
+        self.context, self.spec, self.target, self.cache = context, context.spec, context.target, cache
+        self.q_type, self.out = (
+            self.spec.type(self.spec.anchor.inputs[0], Tensor),
+            context.memory[self.spec.anchor.outputs[0]],
         )
-        self.q_type, self.cache = spec.type(node.inputs[0], Tensor), spec.type(node.inputs[1], Cache)
-        cache, lanes = self.cache, self.target.lanes
         self.group = self.q_type.width // (cache.heads * cache.head_dim)
-        self.tile_tokens = spec.schedule.m // self.group
-        self.block = ceil_div(spec.schedule.m, ceil_div(spec.schedule.m, register_rows(self.target)))
-        self.piece = math.gcd(cache.head_dim, cache.layout.height)
-        rows, operand = round_up(spec.schedule.m, self.block), cache.arithmetic
-        self.queries = Memory.on_stack(rows * cache.depth, operand)
-        self.sums = Memory.on_stack(rows * cache.depth, "f32")
-        self.peaks = Memory.on_stack(rows, "f32")
-        self.totals = Memory.on_stack(rows * lanes, "f32")  # a vector each, added up only at the end
-        self.scores = Memory.on_stack(self.block * cache.page, "f32")
-        self.shares = Memory.on_stack(self.block * cache.page, operand)
-        self.decays = Memory.on_stack(self.block, "f32")
+        self.tile_tokens = self.spec.schedule.m // self.group
+        self.piece = math.gcd(cache.head_dim, 2 * self.target.lanes)
+
+    @abstractmethod
+    def begin(self, first_row: Expr, head: Expr, rows: Expr) -> None: ...
+
+    @abstractmethod
+    def attend(self, rows: Expr, lead: Expr, here: Expr, following: Expr) -> None:
+        """One page. `lead` is the position of the tile's first token, counted from the start of the page."""
+
+    @abstractmethod
+    def total(self, row: Expr) -> Expr: ...
 
     def _place(self, first_row: Expr, head: Expr, row: Expr) -> Expr:
         """Of a tile's row in q, and in the output."""
@@ -51,77 +58,12 @@ class _Attention:
         """An 8-bit cache counts in each channel's step. The keys' steps go into q, and the values' into the result."""
         return x * self.steps[which].load(head * self.cache.head_dim + column, self.piece) if self.steps else x
 
-    def _begin(self, first_row: Expr, head: Expr, rows: Expr) -> None:
-        depth, lanes = self.cache.depth, self.target.lanes
-        with tir.loop(rows) as row:
-            self.peaks.store(row, splat(LOWEST, 1))
-            self.totals.store(row * lanes, splat(0.0, lanes))
-            with tir.loop(depth // lanes) as part:
-                self.sums.store(row * depth + part * lanes, splat(0.0, lanes))
-            with tir.loop(self.cache.head_dim // self.piece) as part:
-                q = vectors.read(self.q, self._place(first_row, head, row) + part * self.piece, self.piece)
-                q = self._in_steps(q, 0, head, part * self.piece)
-                self.queries.store(row * depth + part * self.piece, vectors.narrow(q, self.queries.dtype, self.target))
-
-    def _softmax(self, first: Expr, live: Expr, lead: Expr) -> None:
-        """`lead` is the position of the tile's first token, counted from the start of the page."""
-        page, lanes = self.cache.page, self.target.lanes
-        with tir.loop(live) as local:
-            row = let(first + local)
-            age = splat((lead + row // self.group).astype("int32"), page) - tir.ramp(page)
-            visible = tir.reinterpret(f"uint32x{page}", age) < splat(self.op.window or 2**31 - 1, page, "uint32")
-            scaled = self.scores.load(local * page, page) * (self.op.scale * LOG2_E)
-            scores = let(tir.select(visible, scaled, splat(-math.inf, page)))
-            old = let(self.peaks.load(row))
-            peak = let(tir.maximum(old, vectors.greatest(scores)))
-            decay, shares = vectors.exp2(old - peak), vectors.exp2(scores - peak)
-            parts = [tir.shuffle([shares], range(start, start + lanes)) for start in range(0, page, lanes)]
-            self.totals.store(row * lanes, sum(parts, self.totals.load(row * lanes, lanes) * decay))
-            self.peaks.store(row, peak)
-            self.decays.store(local, decay)
-            self.shares.store(local * page, vectors.narrow(shares, self.shares.dtype, self.target))
-
-    def _attend(self, rows: Expr, lead: Expr, here: Expr, following: Expr) -> None:
-        """One page. A few rows are bound by memory, so they prefetch the values, and then the next keys."""
-        cache, layout, height = self.cache, self.cache.layout, self.cache.layout.height
-        with tir.loop((rows + self.block - 1) // self.block) as block:
-            first = let(block * self.block)
-            live = let(tir.minimum(rows - first, self.block))
-
-            def product(count: int, left: Place, right: Place, depth: int, ahead: Place) -> list[Expr]:
-                wanted = ahead if count < self.block or self.spec.schedule.splits else None
-                return vectors.panel_product(self.target, count, left, right, layout, depth, wanted)
-
-            def score(count: int) -> None:
-                with tir.loop(cache.page // height) as panel:
-                    offset = here + panel * (height * cache.depth)
-                    left = Place(self.queries, first * cache.depth, cache.depth)
-                    scores = product(count, left, Place(self.keys, offset), cache.head_dim, Place(self.values, offset))
-                    for row, value in enumerate(scores):
-                        self.scores.store(row * cache.page + panel * height, value)
-
-            def accumulate(count: int) -> None:
-                with tir.loop(cache.depth // height) as panel:
-                    offset = panel * (height * cache.page)
-                    left, right = Place(self.shares, 0, cache.page), Place(self.values, here + offset)
-                    sums = product(count, left, right, cache.page, Place(self.keys, following + offset))
-                    for row, value in enumerate(sums):
-                        place, decay = (
-                            (first + row) * cache.depth + panel * height,
-                            splat(self.decays.load(row), height),
-                        )
-                        self.sums.store(place, vectors.fma(self.sums.load(place, height), decay, value))
-
-            vectors.by_row_count(live, self.block, score)
-            self._softmax(first, live, lead)
-            vectors.by_row_count(live, self.block, accumulate)
-
     def _tile(
         self, first_row: Expr, position: Expr, tokens: Expr, pages: Expr, head: Expr, split: Expr, splits: Expr
     ) -> None:
         cache, rows = self.cache, let(tokens * self.group)
-        self._begin(first_row, head, rows)
-        first = tir.maximum(position - self.op.window + 1, 0) // cache.page if self.op.window else index(0)
+        self.begin(first_row, head, rows)
+        first = tir.maximum(position - self.window + 1, 0) // cache.page if self.window else index(0)
         last = let((position + tokens - 1) // cache.page)
         page = Variable(first + tir.remainder(split + head, splits))
 
@@ -130,10 +72,10 @@ class _Attention:
             return let(page_offset(self.spec, cache, stored) + head * cache.head_size)
 
         with tir.repeat_while(page.value <= last):
-            self._attend(rows, position - page.value * cache.page, start_of(page.value), start_of(page.value + splits))
+            self.attend(rows, position - page.value * cache.page, start_of(page.value), start_of(page.value + splits))
             page.set(page.value + splits)
         with tir.loop(rows) as row:
-            total = vectors.total(self.totals.load(row * self.target.lanes, self.target.lanes))
+            total = let(self.total(row))
             if self.spec.schedule.splits:
                 scratch, place = self.context.memory["scratch"], self._partial(head * self.group + row, split)
                 scratch.store(place, self.sums.load(row * cache.depth, cache.depth))
@@ -188,6 +130,91 @@ class _Attention:
             team.arrive()
             team.wait()
             self._combine(splits)
+
+
+class _Attention(PageWalk):
+    def __init__(self, context: Context) -> None:
+        spec, node = context.spec, context.spec.anchor
+        super().__init__(context, cache := spec.type(node.inputs[1], Cache))
+        self.op, lanes = expect(node.op, PagedAttention), self.target.lanes
+        self.q, self.keys, self.values, *self.steps = map(context.memory.__getitem__, node.inputs)
+        self.window = self.op.window
+        self.block = ceil_div(spec.schedule.m, ceil_div(spec.schedule.m, register_rows(self.target)))
+        rows, operand = round_up(spec.schedule.m, self.block), cache.arithmetic
+        self.queries = Memory.on_stack(rows * cache.depth, operand)
+        self.sums = Memory.on_stack(rows * cache.depth, "f32")
+        self.peaks = Memory.on_stack(rows, "f32")
+        self.totals = Memory.on_stack(rows * lanes, "f32")  # a vector each, added up only at the end
+        self.scores = Memory.on_stack(self.block * cache.page, "f32")
+        self.shares = Memory.on_stack(self.block * cache.page, operand)
+        self.decays = Memory.on_stack(self.block, "f32")
+
+    def begin(self, first_row: Expr, head: Expr, rows: Expr) -> None:
+        depth, lanes = self.cache.depth, self.target.lanes
+        with tir.loop(rows) as row:
+            self.peaks.store(row, splat(LOWEST, 1))
+            self.totals.store(row * lanes, splat(0.0, lanes))
+            with tir.loop(depth // lanes) as part:
+                self.sums.store(row * depth + part * lanes, splat(0.0, lanes))
+            with tir.loop(self.cache.head_dim // self.piece) as part:
+                q = vectors.read(self.q, self._place(first_row, head, row) + part * self.piece, self.piece)
+                q = self._in_steps(q, 0, head, part * self.piece)
+                self.queries.store(row * depth + part * self.piece, vectors.narrow(q, self.queries.dtype, self.target))
+
+    def _softmax(self, first: Expr, live: Expr, lead: Expr) -> None:
+        page, lanes = self.cache.page, self.target.lanes
+        with tir.loop(live) as local:
+            row = let(first + local)
+            age = splat((lead + row // self.group).astype("int32"), page) - tir.ramp(page)
+            visible = tir.reinterpret(f"uint32x{page}", age) < splat(self.op.window or 2**31 - 1, page, "uint32")
+            scaled = self.scores.load(local * page, page) * (self.op.scale * LOG2_E)
+            scores = let(tir.select(visible, scaled, splat(-math.inf, page)))
+            old = let(self.peaks.load(row))
+            peak = let(tir.maximum(old, vectors.greatest(scores)))
+            decay, shares = vectors.exp2(old - peak), vectors.exp2(scores - peak)
+            parts = [tir.shuffle([shares], range(start, start + lanes)) for start in range(0, page, lanes)]
+            self.totals.store(row * lanes, sum(parts, self.totals.load(row * lanes, lanes) * decay))
+            self.peaks.store(row, peak)
+            self.decays.store(local, decay)
+            self.shares.store(local * page, vectors.narrow(shares, self.shares.dtype, self.target))
+
+    def attend(self, rows: Expr, lead: Expr, here: Expr, following: Expr) -> None:
+        """A few rows are bound by memory, so they prefetch the values, and then the next keys."""
+        cache, layout, height = self.cache, self.cache.layout, self.cache.layout.height
+        with tir.loop((rows + self.block - 1) // self.block) as block:
+            first = let(block * self.block)
+            live = let(tir.minimum(rows - first, self.block))
+
+            def product(count: int, left: Place, right: Place, depth: int, ahead: Place) -> list[Expr]:
+                wanted = ahead if count < self.block or self.spec.schedule.splits else None
+                return vectors.panel_product(self.target, count, left, right, layout, depth, wanted)
+
+            def score(count: int) -> None:
+                with tir.loop(cache.page // height) as panel:
+                    offset = here + panel * (height * cache.depth)
+                    left = Place(self.queries, first * cache.depth, cache.depth)
+                    scores = product(count, left, Place(self.keys, offset), cache.head_dim, Place(self.values, offset))
+                    for row, value in enumerate(scores):
+                        self.scores.store(row * cache.page + panel * height, value)
+
+            def accumulate(count: int) -> None:
+                with tir.loop(cache.depth // height) as panel:
+                    offset = panel * (height * cache.page)
+                    left, right = Place(self.shares, 0, cache.page), Place(self.values, here + offset)
+                    sums = product(count, left, right, cache.page, Place(self.keys, following + offset))
+                    for row, value in enumerate(sums):
+                        place, decay = (
+                            (first + row) * cache.depth + panel * height,
+                            splat(self.decays.load(row), height),
+                        )
+                        self.sums.store(place, vectors.fma(self.sums.load(place, height), decay, value))
+
+            vectors.by_row_count(live, self.block, score)
+            self._softmax(first, live, lead)
+            vectors.by_row_count(live, self.block, accumulate)
+
+    def total(self, row: Expr) -> Expr:
+        return vectors.total(self.totals.load(row * self.target.lanes, self.target.lanes))
 
 
 def emit(context: Context) -> None:

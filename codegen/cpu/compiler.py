@@ -8,9 +8,9 @@ import tvm
 from tvm import tirx
 
 from tscompile.codegen.backend import parameter_dtypes
-from tscompile.codegen.cpu import attention, delta, linear, pool, rows, tir, vectors
+from tscompile.codegen.cpu import attention, banked, delta, latent, linear, pool, route, rows, tir, vectors
 from tscompile.codegen.spec import Spec
-from tscompile.ir.ops import require
+from tscompile.ir.ops import Banked, require
 from tscompile.targets import Cpu
 from tsrun.devices.cpu import MOST_ARGUMENTS
 
@@ -21,12 +21,17 @@ EMITTERS = {
     "split_attention": attention.emit,
     "flash_attention": attention.emit,
     "delta_rule": delta.emit,
+    "latent_attention": latent.emit,
+    "route": route.emit,
 }
 
 
 def _kernel(symbol: str, spec: Spec, target: Cpu) -> Any:
     def body(values: dict[str, Any]) -> None:
-        EMITTERS[spec.schedule.algorithm](rows.Context(spec, target, values, pool.Team(values)))
+        is_banked = spec.kernel.anchor and isinstance(spec.anchor.op, Banked)
+        (banked.emit if is_banked else EMITTERS[spec.schedule.algorithm])(
+            rows.Context(spec, target, values, pool.Team(values))
+        )
 
     pointers = parameter_dtypes(spec)
     require(len(pointers) <= MOST_ARGUMENTS, f"{symbol} has more arguments than the pool passes")

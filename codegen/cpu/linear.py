@@ -15,7 +15,7 @@ from tscompile.ir.types import ITEM_BYTES, Tensor, Weight, ceil_div
 from tscompile.passes.memory import rounded_row_words
 
 
-def _normalised(context: Context, norm: Node) -> Memory:
+def normalised(context: Context, norm: Node) -> Memory:
     """Each thread norms the one row for itself, which saves a barrier."""
     kind = context.spec.type(norm.outputs[0], Tensor)
     chain, lanes = Chain((norm,), kind.width), math.gcd(2 * context.target.lanes, kind.width)
@@ -59,6 +59,28 @@ def _rounded(context: Context, matrix: Matrix, x: Place, count: Expr) -> Place:
     return Place(scratch, 0, words)
 
 
+def multiply(context: Context, left: Place, live: Expr, panel: Expr, tile: Memory) -> None:
+    """Fills the tile with the product of `live` rows and one panel of the weight."""
+    name, schedule = context.spec.anchor.inputs[1], context.spec.schedule
+    weight = context.spec.type(name, Weight)
+    height, distance = weight.layout.height, schedule.prefetch * 1024 // ITEM_BYTES[weight.parts[""].dtype]
+
+    def product(tile_rows: int) -> None:
+        if weight.quantization:
+            sums = Matrix.named(name, weight, context.memory).product(
+                context.target, tile_rows, left, panel * height, distance
+            )
+        else:
+            right, ahead = (
+                Place(context.memory[name], panel * weight.offset(height, 0) + lead) for lead in (0, distance)
+            )
+            sums = vectors.panel_product(context.target, tile_rows, left, right, weight.layout, weight.shape[1], ahead)
+        for row, value in enumerate(sums):
+            tile.store(row * height, value)
+
+    vectors.by_row_count(live, schedule.m, product)
+
+
 def emit(context: Context) -> None:
     spec, team, schedule = context.spec, context.team, context.spec.schedule
     x_name, name = spec.anchor.inputs[:2]
@@ -74,7 +96,7 @@ def emit(context: Context) -> None:
         stored.prefetch(tir.divide(start, tir.maximum(blocks, 1)) * panel_size + line * (CACHE_LINE // item))
     team.wait()
 
-    source = _normalised(context, spec.prologue) if spec.prologue else context.memory[x_name]
+    source = normalised(context, spec.prologue) if spec.prologue else context.memory[x_name]
     x = Place(source, 0, spec.type(x_name, Tensor).stride)
     if expect(spec.anchor.op, Linear).arithmetic == "int8":
         x = _rounded(context, matrix, x, count)
@@ -82,18 +104,5 @@ def emit(context: Context) -> None:
     with tir.loop(stop, start) as unit:
         panel, first_row = let(tir.divide(unit, blocks)), let(tir.remainder(unit, blocks) * schedule.m)
         live = let(tir.minimum(count - first_row, schedule.m))
-
-        def multiply(tile_rows: int) -> None:
-            left = Place(x.memory, first_row * x.stride, x.stride)
-            if weight.quantization:
-                sums = matrix.product(context.target, tile_rows, left, panel * height, distance)
-            else:
-                right, ahead = (Place(stored, panel * panel_size + lead) for lead in (0, distance))
-                sums = vectors.panel_product(
-                    context.target, tile_rows, left, right, weight.layout, weight.shape[1], ahead
-                )
-            for row, value in enumerate(sums):
-                tile.store(row * height, value)
-
-        vectors.by_row_count(live, schedule.m, multiply)
+        multiply(context, Place(x.memory, first_row * x.stride, x.stride), live, panel, tile)
         _epilogue(context, tile, height, first_row, live, panel * height)

@@ -55,6 +55,10 @@ class VectorTiles(Tiles):
         offset = offset + (self.row * kind.stride if isinstance(kind, Tensor) else 0)
         return vectors.read(self.memory[name], offset + (column % period if period else column), self.lanes // shrink)
 
+    def scalar(self, name: str, column: int) -> Expr:
+        place = self.row * self.spec.type(name, Tensor).stride + column
+        return splat(vectors.read(self.memory[name], place, 1), self.lanes)
+
     def write(self, name: str, tile: Expr, shrink: int) -> None:
         kind = self.spec.type(name, Tensor)
         stored = vectors.narrow(tile, kind.dtype, self.target)

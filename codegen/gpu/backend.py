@@ -10,7 +10,7 @@ import joblib
 from tscompile.codegen import cache
 from tscompile.codegen.backend import Backend, Frame, Progress
 from tscompile.codegen.gpu import compiler, programs
-from tscompile.codegen.gpu.programs import Program
+from tscompile.codegen.gpu.rendering import Program
 from tscompile.codegen.spec import Spec
 from tscompile.ir.types import Tensor
 from tscompile.passes.memory import SAMPLER_SCRATCH

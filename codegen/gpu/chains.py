@@ -113,6 +113,10 @@ class SourceTiles(Tiles):
             value = self._load(self.early, f"{name} + {column}", self._inside(shrink))
         return Code(f"{value}.to(tl.float32)")
 
+    def scalar(self, name: str, column: int) -> Code:
+        place = f"{name} + row * {self.spec.type(name, Tensor).stride} + {column}"
+        return Code(f"{self._load(self.loads, place, self._live)}.to(tl.float32)")
+
     def write(self, name: str, tile: Code, shrink: int) -> None:
         kind = self.spec.type(name, Tensor)
         if kind.dtype == "fp8":  # the tile is whole rows

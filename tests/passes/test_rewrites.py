@@ -45,11 +45,12 @@ def test_qkv_become_sections_of_one_matmul():
     s.assert_same(before, after)
 
 
-def test_projections_with_and_without_bias_stay_apart():
-    _, before = attention(key_bias=False)
+def test_projections_without_a_bias_stay_apart_from_those_with_one():
+    s, before = attention(key_bias=False)
     after = merge_linears(before)
-    assert after.nodes == before.nodes
+    assert [node.op.sections for node in after.nodes[1:3]] == [(32, 16), (16,)]
     assert "biases differ" in after.notes[0]
+    s.assert_same(before, after)
 
 
 @pytest.mark.parametrize(

@@ -81,6 +81,10 @@ class Config:
             if self.get(name, off) != off:
                 self.refuse(name, "tscompile does not implement that. Use a checkpoint without it")
 
+    def inert(self, *names: str) -> None:
+        """Marks settings that have no effect in this family."""
+        self._used.update(names)
+
     def unused(self, inert: Collection[str] = ()) -> list[str]:
         return [name for name, value in self.values.items() if name not in {*self._used, *inert} and value is not None]
 
@@ -90,4 +94,6 @@ def read_config(folder: Path) -> Config:
     outer = Config(read_json(folder / "config.json"))
     inner = {name: value for name, value in outer.section("text_config").items() if value is not None}
     whole_model = {name: outer.get(name) for name in ("model_type", "architectures", "eos_token_id") if outer.get(name)}
+    if whole_model.get("architectures") == ["MiniMaxM2ForCausalLM"] and whole_model.get("model_type") == "mixtral":
+        whole_model["model_type"] = "minimax_m2"  # the first MiniMax M2 checkpoints borrowed that name
     return Config({name: value for name, value in outer.values.items() if name != "text_config"} | inner | whole_model)

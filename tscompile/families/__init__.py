@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from tscompile.checkpoint.config import Config
 from tscompile.checkpoint.tensors import Tensors
-from tscompile.families import gemma3, gpt2, llama, phi3
+from tscompile.families import deepseek, gemma3, gpt2, llama, minimax, phi3, qwen3_moe
 from tscompile.families.blocks import Network
 from tscompile.ir.graph import Graph
 from tscompile.ir.verifier import verify
@@ -15,18 +15,30 @@ log = logging.getLogger("tscompile")
 
 # model_type: the class in `architectures`, and the function that adds the model to a network and returns its logits.
 FAMILIES: dict[str, tuple[str, Callable[[Network], str]]] = {
+    "deepseek_v2": ("DeepseekV2ForCausalLM", deepseek.deepseek_v2),
+    "deepseek_v3": ("DeepseekV3ForCausalLM", deepseek.deepseek_v3),
     "gemma3": ("Gemma3ForConditionalGeneration", gemma3.gemma3),
     "gemma3_text": ("Gemma3ForCausalLM", gemma3.gemma3),
     "gpt2": ("GPT2LMHeadModel", gpt2.gpt2),
+    "kimi_k2": ("DeepseekV3ForCausalLM", deepseek.deepseek_v3),
+    "kimi_k25": ("KimiK25ForConditionalGeneration", deepseek.kimi_k25),
     "llama": ("LlamaForCausalLM", llama.llama),
+    "minimax_m2": ("MiniMaxM2ForCausalLM", minimax.minimax_m2),
     "mistral": ("MistralForCausalLM", llama.mistral),
     "phi3": ("Phi3ForCausalLM", phi3.phi3),
     "qwen2": ("Qwen2ForCausalLM", llama.qwen2),
     "qwen3": ("Qwen3ForCausalLM", llama.qwen3),
+    "qwen3_moe": ("Qwen3MoeForCausalLM", qwen3_moe.qwen3_moe),
 }
 
 # Code that checkpoints still name in `auto_map`, and that has since become the class in transformers.
-ADOPTED_CODE = {"Phi3ForCausalLM": "modeling_phi3.Phi3ForCausalLM"}
+ADOPTED_CODE = {
+    "DeepseekV2ForCausalLM": "modeling_deepseek.DeepseekV2ForCausalLM",
+    "DeepseekV3ForCausalLM": "modeling_deepseek.DeepseekV3ForCausalLM",
+    "KimiK25ForConditionalGeneration": "modeling_deepseek.DeepseekV3ForCausalLM",
+    "MiniMaxM2ForCausalLM": "modeling_minimax_m2.MiniMaxM2ForCausalLM",
+    "Phi3ForCausalLM": "modeling_phi3.Phi3ForCausalLM",
+}
 # Settings that would change the model, with the values that turn them off.
 NOT_IMPLEMENTED = {
     **{"dual_chunk_attention_config": {}, "pruned_heads": {}},
@@ -41,7 +53,13 @@ INERT = {
     *("summary_activation", "summary_first_dropout", "summary_proj_to_labels", "summary_type", "summary_use_proj"),
     *("task_specific_params", "torch_dtype", "transformers.js_config", "transformers_version", "use_cache"),
     *("boi_token_index", "cache_implementation", "eoi_token_index", "image_token_index", "mm_tokens_per_image"),
-    "vision_config",
+    *("vision_config", "aux_loss_alpha", "ep_size", "output_router_logits", "router_aux_loss_coef", "seq_aux"),
+    *("router_jitter_noise", "name_or_path", "chunk_size_feed_forward", "diversity_penalty", "early_stopping"),
+    *("encoder_no_repeat_ngram_size", "is_decoder", "length_penalty", "max_length", "num_beam_groups", "return_dict"),
+    *("num_return_sequences", "output_attentions", "output_hidden_states", "output_scores", "remove_invalid_values"),
+    *("return_dict_in_generate", "tf_legacy_loss", "tie_encoder_decoder", "torchscript", "use_bfloat16"),
+    *("do_sample", "temperature", "top_k", "top_p", "typical_p", "repetition_penalty", "num_beams", "min_length"),
+    "no_repeat_ngram_size",
 }
 
 

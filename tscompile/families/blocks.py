@@ -16,6 +16,8 @@ from tscompile.ir.constants import Literal, Stored
 from tscompile.ir.graph import Builder
 from tscompile.ir.quantized import Data, as_float, rearrange_rows
 from tscompile.ir.types import DType, Weight
+from tscompile.quant.assumed import assumed_formats
+from tscompile.quant.stored_settings import read_settings
 
 log = logging.getLogger("tscompile")
 
@@ -37,6 +39,7 @@ class Network(Builder):
         self.config, self.tensors = config, tensors
         self.derived = Derived(tensors)  # what the graph reads
         self.asked_context, self.max_context = max_context, 0
+        self._formats = assumed_formats(None if tensors else read_settings(config))
         self._claimed: set[str] = set()
         self._reordered: dict[tuple[str, tuple[int, ...]], str] = {}
 
@@ -60,28 +63,33 @@ class Network(Builder):
             log.warning(f"Skipped {len(names)} tensors of {what}.")
             self._claimed.update(names)
 
-    def _claim(self, name: str, shape: tuple[int, ...]) -> Weight:
+    def claim(self, name: str, shape: tuple[int, ...]) -> Weight:
         self._claimed.add(name)
         if self.tensors:
             return self.tensors.type(name, shape)
         setting = "dtype" if self.config.get("dtype") else "torch_dtype"
-        return Weight(shape, self.config.choice(setting, CONFIG_DTYPES, "float32"))
+        is_matrix = len(shape) == 2 and name.endswith(".weight")
+        format = self._formats(name.removesuffix(".weight"), shape[1]) if is_matrix else None
+        return Weight(shape, self.config.choice(setting, CONFIG_DTYPES, "float32"), quantization=format)
 
     def weight(self, name: str, *shape: int, transposed: bool = False) -> str:
-        kind = self._claim(name, shape[::-1] if transposed else shape)
+        kind = self.claim(name, shape[::-1] if transposed else shape)
         return self.constant(Stored(name, transposed), replace(kind, shape=shape))
 
-    def _derive(self, name: str, suffix: str, kind: Weight, function: Callable[[Data], Data]) -> str:
+    def derive(self, name: str, suffix: str, kind: Weight, function: Callable[[Data], Data]) -> Stored:
         self.derived.add(name + suffix, kind, lambda: function(self.derived.read(name)))
-        return self.constant(Stored(name + suffix), kind)
+        return Stored(name + suffix)
+
+    def column_order(self, matrix: str) -> tuple[int, ...] | None:
+        return self.derived.column_order(matrix) if self.tensors else None
 
     def rearranged(self, name: str, shape: tuple[int, ...], kind: Weight, function: Callable[[Data], Data]) -> str:
         """A weight of type `kind` that `function` makes from a stored tensor of `shape`."""
-        self._claim(name, shape)
-        return self._derive(name, " rearranged", kind, function)
+        self.claim(name, shape)
+        return self.constant(self.derive(name, " rearranged", kind, function), kind)
 
     def _in_order_of(self, x: str, matrix: str) -> str:
-        if not (order := self.tensors and self.tensors.column_order(matrix)):
+        if not (order := self.column_order(matrix)):
             return x
         if (x, order) not in self._reordered:
             columns = self.constant(Literal(order), Weight((len(order),), "f32"))
@@ -99,7 +107,7 @@ class Network(Builder):
         The pattern of runs may repeat, as it does when each head has its own.
         """
         shapes = {f"{name}.weight": (self.width(x),)} | ({f"{name}.bias": ()} if bias else {})
-        kinds = {tensor: self._claim(tensor, (repeats * sum(widths), *rest)) for tensor, rest in shapes.items()}
+        kinds = {tensor: self.claim(tensor, (repeats * sum(widths), *rest)) for tensor, rest in shapes.items()}
         x = self._in_order_of(x, f"{name}.weight")
 
         def project(start: int, width: int) -> str:
@@ -107,9 +115,10 @@ class Network(Builder):
                 return torch.unflatten(rows, 0, (repeats, -1))[:, start : start + width].flatten(0, 1)
 
             suffix, height = f"[{start}:{start + width}]", repeats * width
+            parts = {key: replace(kind, shape=(height, *shapes[key])) for key, kind in kinds.items()}
             weights = (
-                self._derive(key, suffix, replace(kind, shape=(height, *shapes[key])), partial(rearrange_rows, take))
-                for key, kind in kinds.items()
+                self.constant(self.derive(key, suffix, part, partial(rearrange_rows, take)), part)
+                for key, part in parts.items()
             )
             return self(ops.Linear((height,)), x, *weights)
 
@@ -123,8 +132,9 @@ class Network(Builder):
         span, name = span or self.width(x), f"{name}.weight"
         if not plus_one:
             return self(ops.Norm(span, epsilon), x, self.weight(name, span))
-        kind = replace(self._claim(name, (span,)), dtype="f32")
-        return self(ops.Norm(span, epsilon), x, self._derive(name, "+1", kind, lambda gain: as_float(gain) + 1))
+        kind = replace(self.claim(name, (span,)), dtype="f32")
+        gain = self.derive(name, "+1", kind, lambda stored: as_float(stored) + 1)
+        return self(ops.Norm(span, epsilon), x, self.constant(gain, kind))
 
     def layer_norm(self, x: str, name: str, epsilon: float) -> str:
         weights = (self.weight(f"{name}.{part}", self.width(x)) for part in ("weight", "bias"))

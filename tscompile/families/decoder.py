@@ -96,9 +96,12 @@ class Decoder:
         gated = self.net(Multiply(), self.net(self.activation, gate), up)
         return self.net.linear(gated, f"{name}.down_proj", self.hidden, self.mlp_bias)
 
+    def feed_forward(self, x: str, name: str, layer: int) -> str:
+        return self.mlp(x, f"{name}.mlp")
+
     def layer(self, x: str, name: str, layer: int) -> str:
         x = self.net(Add(), x, self.attention(self.norm(x, f"{name}.input_layernorm"), f"{name}.self_attn", layer))
-        return self.net(Add(), x, self.mlp(self.norm(x, f"{name}.post_attention_layernorm"), f"{name}.mlp"))
+        return self.net(Add(), x, self.feed_forward(self.norm(x, f"{name}.post_attention_layernorm"), name, layer))
 
     def logits(self, *prefixes: str) -> str:
         net, config, model = self.net, self.net.config, self.net.prefix(*prefixes, "model.")

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from tscompile.ir.types import DType
+
 
 @dataclass(frozen=True)
 class Stored:
@@ -44,4 +46,26 @@ class Permuted:
         return f"permute({self.source})"
 
 
-Constant = Stored | Literal | Stacked | Permuted
+@dataclass(frozen=True)
+class Banks:
+    """Equal matrices, one after another. Together they may exceed memory, so they are read one at a time."""
+
+    parts: tuple["Constant", ...]
+
+    def __str__(self) -> str:
+        return f"{len(self.parts)} like {self.parts[0]}"
+
+
+@dataclass(frozen=True)
+class TransposedBlocks:
+    """Each of `count` runs of the source's rows, transposed. A quantized source is decoded to `dtype`."""
+
+    source: "Constant"
+    count: int
+    dtype: DType
+
+    def __str__(self) -> str:
+        return f"transpose_blocks({self.source})"
+
+
+Constant = Stored | Literal | Stacked | Permuted | Banks | TransposedBlocks

@@ -7,8 +7,7 @@ from functools import cached_property
 from typing import TypeVar
 
 from tscompile.ir.constants import Constant
-from tscompile.ir.ops import Linear, Op, PagedAttention, expect
-from tscompile.ir.recurrent import GatedDelta
+from tscompile.ir.ops import Anchor, Op, expect
 from tscompile.ir.schedule import Schedule
 from tscompile.ir.types import Index, Tensor, Type, Weight
 
@@ -46,7 +45,7 @@ class Kernel(Op):
     @property
     def anchor(self) -> Node | None:
         """The operation whose loops the others join. Without one, the kernel simply walks over rows."""
-        return next((node for node in self.body if isinstance(node.op, Linear | PagedAttention | GatedDelta)), None)
+        return next((node for node in self.body if isinstance(node.op, Anchor)), None)
 
     @property
     def title(self) -> str:

@@ -6,6 +6,7 @@ from typing import Literal, TypeVar
 from tscompile.ir.types import Cache, Index, Tensor, Type, Weight
 
 T = TypeVar("T")
+BANK_ALIGNMENT = 32  # of both sides of a banked matrix, so that no tile or row of codes spans two
 
 
 class InvalidGraph(Exception):
@@ -49,6 +50,11 @@ class Op:
 
 
 @dataclass(frozen=True)
+class Anchor(Op):
+    """An operation with a kernel of its own."""
+
+
+@dataclass(frozen=True)
 class Gather(Op):
     """(table, index): rows of a weight or of an activation."""
 
@@ -67,17 +73,83 @@ Arithmetic = Literal["float", "int8", "fp8", "expand"]
 
 
 @dataclass(frozen=True)
-class Linear(Op):
-    """(x, weight[, bias]): x times the weight's transpose, with its columns cut into one result a section."""
+class Product(Anchor):
+    """(x, weight, ...): a matmul. Other operations can follow on the tiles of each section of its result."""
 
     sections: tuple[int, ...]
     arithmetic: Arithmetic = "float"
+
+
+@dataclass(frozen=True)
+class Linear(Product):
+    """(x, weight[, bias]): x times the weight's transpose, with its columns cut into one result a section."""
 
     def infer(self, inputs: tuple[Type, ...]) -> tuple[Type, ...]:
         x, shape = expect(inputs[0], Tensor), expect(inputs[1], Weight).shape
         require(shape == (sum(self.sections), x.width), f"a weight of {shape} does not take {x} to {self.sections}")
         _vectors(inputs[2:], shape[0])
         return tuple(Tensor(x.rows, width) for width in self.sections)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Banked(Product):
+    """(x, weight[, choices[, shares]]): the weight is `banks` matrices, and each row has a product in each of `slots`.
+
+    A slot uses the matrix that the row's choices name, or with no choices the one of its own number. It multiplies all
+    of x, or its own part if x has one for each slot. The products lie side by side; with shares, they are mixed.
+    """
+
+    banks: int
+    slots: int
+
+    def infer(self, inputs: tuple[Type, ...]) -> tuple[Type, ...]:
+        x, (rows, depth) = expect(inputs[0], Tensor), expect(inputs[1], Weight).shape
+        require(x.width in (depth, self.slots * depth), f"{x} does not fit {self.slots} matrices of {depth} columns")
+        require(rows % (self.banks * BANK_ALIGNMENT) == depth % BANK_ALIGNMENT == 0, "the matrices are not aligned")
+        require(
+            self.sections == (rows // self.banks * (1 if inputs[3:] else self.slots),), "the result's width differs"
+        )
+        require(bool(inputs[2:]) or self.banks == self.slots, "without choices, each slot needs its own matrix")
+        require(all(part == Tensor(x.rows, self.slots) for part in inputs[2:]), "each slot needs a choice, in f32")
+        return (Tensor(x.rows, self.sections[0]),)
+
+
+@dataclass(frozen=True)
+class Mix(Op):
+    """(x, shares): the sum of the equal parts of a row, each times its share."""
+
+    def infer(self, inputs: tuple[Type, ...]) -> tuple[Type, ...]:
+        slots = expect(inputs[1], Tensor).width
+        x = _heads(inputs[0], slots)
+        return (replace(x, width=x.width // slots),)
+
+
+Scoring = Literal["softmax", "sigmoid"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Route(Anchor):
+    """(logits[, bias]): each row's `picks` best experts, and their shares. The bias counts only in the choice.
+
+    Only the best `kept_groups` of the `groups` of experts are open, and a group is as good as the sum of its best
+    `group_leaders`. Then follow `shared` experts that every row gets: whole, or by the sigmoid of one more logit.
+    """
+
+    experts: int
+    picks: int
+    scoring: Scoring
+    normalised: bool = True
+    factor: float = 1.0
+    groups: int = 1
+    kept_groups: int = 1
+    group_leaders: int = 1
+    shared: int = 0
+
+    def infer(self, inputs: tuple[Type, ...]) -> tuple[Type, ...]:
+        logits = expect(inputs[0], Tensor)
+        require(logits.width - self.experts in (0, 1) and logits.dtype == "f32", f"{logits} does not fit the experts")
+        _vectors(inputs[1:], self.experts)
+        return (Tensor(logits.rows, self.picks + self.shared),) * 2
 
 
 @dataclass(frozen=True)
@@ -233,7 +305,7 @@ class CacheWrite(Op):
 
 
 @dataclass(frozen=True)
-class PagedAttention(Op):
+class PagedAttention(Anchor):
     """(q, keys, values[, their steps]): attention in which each cached head serves a group of query heads."""
 
     scale: float
@@ -243,3 +315,39 @@ class PagedAttention(Op):
         keys, values = expect(inputs[1], Cache), expect(inputs[2], Cache)
         require(replace(values, transposed=keys.transposed) == keys, "keys and values are cached differently")
         return (_heads(inputs[0], keys.heads * keys.head_dim),)
+
+
+@dataclass(frozen=True)
+class DecoupledAttention(Op):
+    """(q, rotated q, k, rotated k, v): causal attention whose scores add two products. Heads share the rotated k."""
+
+    heads: int
+    scale: float
+
+    def infer(self, inputs: tuple[Type, ...]) -> tuple[Type, ...]:
+        q, rotated_q, k, rotated_k, v = (_heads(value, 1) for value in inputs[:5])
+        require(q == k and rotated_q.width == self.heads * rotated_k.width, "q and k differ in shape")
+        return (_heads(v, self.heads),)
+
+
+@dataclass(frozen=True)
+class StepAttention(DecoupledAttention, Anchor):
+    """The same over the step's own tokens, continuing from two more inputs: an earlier result and its logarithms."""
+
+
+@dataclass(frozen=True)
+class LatentAttention(Anchor):
+    """(q, rotated q, latents, rotated keys): attention in which one cached latent is every head's key and value.
+
+    With `earlier`, it sees only what earlier steps cached, and also gives the base-2 logarithm of each softmax's sum.
+    """
+
+    scale: float
+    earlier: bool = False
+
+    def infer(self, inputs: tuple[Type, ...]) -> tuple[Type, ...]:
+        latents, rotated = expect(inputs[2], Cache), expect(inputs[3], Cache)
+        q = _heads(inputs[0], latents.head_dim)
+        heads = q.width // latents.head_dim
+        require(_heads(inputs[1], 1).width == heads * rotated.head_dim, "q and its rotated part differ in heads")
+        return (q, Tensor(q.rows, heads)) if self.earlier else (q,)

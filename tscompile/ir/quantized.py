@@ -58,3 +58,12 @@ def rearrange_rows(function: Callable[..., torch.Tensor], *parts: Data) -> Data:
         if getattr(parts[0], name) is not None
     }
     return Quantized(parts[0].format, **arrays)
+
+
+def take_columns(data: Data, columns: slice) -> Data:
+    """A run of columns, which must be whole groups."""
+    if not isinstance(data, Quantized):
+        return data[:, columns]
+    groups = slice(*(side // max(1, data.format.group) for side in (columns.start, columns.stop)))
+    scales, zeros = (None if array is None else array[:, groups] for array in (data.scales, data.zeros))
+    return Quantized(data.format, data.codes[:, columns], data.row_scales, scales, zeros)

@@ -2,14 +2,14 @@
 
 from dataclasses import dataclass
 
-from tscompile.ir.ops import Op, expect, require
+from tscompile.ir.ops import Anchor, expect, require
 from tscompile.ir.types import State, Tensor, Type, Weight
 
 UNIT_EPSILON = 1e-6  # under the root that scales q and k to length 1
 
 
 @dataclass(frozen=True)
-class GatedDelta(Op):
+class GatedDelta(Anchor):
     """(x, gate, a, b, taps, rates, biases, gain[, first block]): a gated delta net (Yang et al., 2024).
 
     x holds q, k and v side by side. They pass through a causal convolution with `taps` and SiLU, and q and k are scaled

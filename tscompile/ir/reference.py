@@ -1,19 +1,28 @@
 """What each operation means, in plain float32 torch. It evaluates any graph, before or after any pass."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 
 import torch
 from torch.nn import functional
 
 from tscompile.ir import ops
+from tscompile.ir.attention_reference import (
+    attend,
+    attend_in_full,
+    before_step,
+    continue_attention,
+    joined,
+    sequences,
+    so_far,
+)
+from tscompile.ir.constants import Banks
 from tscompile.ir.graph import INPUTS, Graph, Node
-from tscompile.ir.quantized import as_float
 from tscompile.ir.recurrent import GatedDelta
 from tscompile.ir.recurrent_reference import gated_delta
-from tscompile.ir.types import Cache
-from tscompile.ir.weights import Reader, materialise
-from tsrun.step import SEQUENCE_FIELDS, Step
+from tscompile.ir.types import Cache, Weight
+from tscompile.ir.weights import Reader, operand
+from tsrun.step import Step
 
 ACTIVATIONS: dict[ops.ActivationKind, Callable[[torch.Tensor], torch.Tensor]] = {
     "silu": functional.silu,
@@ -43,6 +52,23 @@ def _rope(op: ops.Rope, x: torch.Tensor, positions: torch.Tensor) -> torch.Tenso
     return heads.flatten(1)
 
 
+def _mix(x: torch.Tensor, shares: torch.Tensor) -> torch.Tensor:
+    return (_heads(x, x.shape[1] // shares.shape[1]) * shares[..., None]).sum(1)
+
+
+def _route(op: ops.Route, logits: torch.Tensor, *bias: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    logits, gate = logits[:, : op.experts], logits[:, op.experts :]
+    scores = logits.softmax(1) if op.scoring == "softmax" else logits.sigmoid()
+    groups = _heads(scores + sum(bias), op.experts // op.groups)
+    closed = groups.topk(op.group_leaders).values.sum(2).argsort(dim=1, descending=True, stable=True).argsort(1)
+    choices = groups.masked_fill(closed[..., None] >= op.kept_groups, -torch.inf).flatten(1).topk(op.picks).indices
+    shares = scores.gather(1, choices)
+    shares = op.factor * (shares / (shares.sum(1, keepdim=True) + 1e-20) if op.normalised else shares)
+    always = (op.experts + torch.arange(op.shared)).expand(len(logits), -1)
+    whole = gate.sigmoid() if gate.shape[1] else torch.ones(len(logits), 1)
+    return torch.cat([choices, always], 1).float(), torch.cat([shares, whole.expand(-1, op.shared)], 1)
+
+
 def step_inputs(step: Step) -> dict[str, torch.Tensor]:
     fields = (step.tokens, step.positions, step.slots, [output.row for output in step.outputs])
     return {name: torch.tensor(field, dtype=torch.long) for name, field in zip(INPUTS, fields, strict=True)}
@@ -58,10 +84,7 @@ class Evaluator:
     def __call__(self, step: Step) -> torch.Tensor:
         values = step_inputs(step)
         for node in self.graph.leaves():
-            inputs = [
-                values[name] if name in values else as_float(materialise(self.graph.constants[name], self.read))
-                for name in node.inputs
-            ]
+            inputs = [values[n] if n in values else operand(self.graph.constants[n], self.read) for n in node.inputs]
             values.update(zip(node.outputs, self.apply(node, inputs, step), strict=True))
         return values[self.graph.result]
 
@@ -76,6 +99,12 @@ class Evaluator:
                 return x[rest[0]]
             case ops.Linear(sections):
                 return tuple(torch.split(functional.linear(x, *rest), list(sections), 1))
+            case ops.Banked():
+                return self._banked(op, node.inputs[1], x, *rest)
+            case ops.Mix():
+                return _mix(x, rest[0])
+            case ops.Route():
+                return _route(op, x, *rest)
             case ops.Norm(span, epsilon, centred):
                 groups = _heads(x, span)
                 groups = groups - groups.mean(2, keepdim=True) if centred else groups
@@ -110,43 +139,43 @@ class Evaluator:
                 return self._remember(node.outputs[0], x, step)
             case ops.Attention(head_dim, scale, window):
                 k, v = (self._remember(f"{node.outputs[0]}.{index}", rest[index], step) for index in range(2))
-                return _attend(x, k, v, step, head_dim, scale, window)
+                return attend(x, k, v, step, head_dim, scale, window)
             case ops.PagedAttention(scale, window):
                 head_dim = self.graph.type(node.inputs[1], Cache).head_dim
-                return _attend(x, rest[0], rest[1], step, head_dim, scale, window)
+                return attend(x, rest[0], rest[1], step, head_dim, scale, window)
             case GatedDelta():  # from each sequence's start, so its state is the inputs so far
                 past = [self._remember(f"{node.outputs[0]}.{index}", inputs[index], step) for index in range(4)]
                 results = [
-                    gated_delta(op, [values[slots] for values in past] + inputs[4:])[-count:]
-                    for _, count, slots in _histories(step)
+                    gated_delta(op, [values[slots] for values in past] + inputs[4:])[-len(age) :]
+                    for _, slots, age in sequences(step)
                 ]
                 return (torch.cat(results), past[0])[: len(node.outputs)]
+            case ops.StepAttention():
+                return continue_attention(op, step, *inputs)
+            case ops.DecoupledAttention(heads, scale):
+                k, rotated, v = (self._remember(f"{node.outputs[0]}.{i}", rest[i], step) for i in range(1, 4))
+                queries, keys = joined(heads, x, rest[0]), joined(heads, k, rotated.repeat(1, heads))
+                return attend_in_full(queries, keys, _heads(v, v.shape[1] // heads), step, scale, so_far)[0]
+            case ops.LatentAttention(scale, earlier):
+                queries, keys = joined(x.shape[1] // rest[1].shape[1], x, rest[0]), joined(1, *rest[1:])
+                both = attend_in_full(queries, keys, rest[1][:, None], step, scale, before_step if earlier else so_far)
+                return both[: 1 + earlier]
         raise ops.InvalidGraph(f"{op.name} has no reference")
+
+    def _banked(
+        self, op: ops.Banked, name: str, x: torch.Tensor, weight: torch.Tensor, *routing: torch.Tensor
+    ) -> torch.Tensor:
+        source, (rows, depth) = self.graph.constants[name], self.graph.type(name, Weight).shape
+        choices = routing[0].long() if routing else torch.arange(op.slots).expand(len(x), -1)
+        x, height = _heads(x, depth).expand(-1, op.slots, -1), rows // op.banks
+        products = x.new_empty(len(x), op.slots, height)
+        for bank in set(choices.flatten().tolist()):
+            matrix = operand(source.parts[bank], self.read) if isinstance(source, Banks) else weight[bank * height :]
+            products[choices == bank] = x[choices == bank] @ matrix[:height].to(x.device).T
+        return _mix(products.flatten(1), routing[1]) if routing[1:] else products.flatten(1)
 
     def _remember(self, name: str, x: torch.Tensor, step: Step) -> torch.Tensor:
         cache = self.caches.get(name, x[:0])
         self.caches[name] = functional.pad(cache, (0, 0, 0, max(0, max(step.slots) + 1 - len(cache))))
         self.caches[name][step.slots] = x
         return self.caches[name]
-
-
-def _histories(step: Step) -> Iterator[tuple[int, int, torch.Tensor]]:
-    """Of each sequence: its first row, its tokens in the step, and the slots of all its tokens so far."""
-    for first_row, count, end, first_page in torch.tensor(step.sequences).view(-1, len(SEQUENCE_FIELDS)).tolist():
-        seen, size = torch.arange(end), step.page_tokens
-        yield first_row, count, torch.tensor(step.pages)[first_page + seen // size] * size + seen % size
-
-
-def _attend(
-    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, step: Step, head_dim: int, scale: float, window: int | None
-) -> torch.Tensor:
-    results = []
-    for first_row, count, slots in _histories(step):
-        seen = torch.arange(end := len(slots))
-        age = seen[end - count :, None] - seen
-        rows = (q[first_row : first_row + count], k[slots], v[slots])
-        query, key, value = (_heads(part, head_dim).transpose(0, 1)[None] for part in rows)
-        visible = (age >= 0) & (age < (window or end))
-        heads = functional.scaled_dot_product_attention(query, key, value, visible, scale=scale, enable_gqa=True)
-        results.append(heads[0].transpose(0, 1).flatten(1))
-    return torch.cat(results)

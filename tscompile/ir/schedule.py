@@ -3,7 +3,17 @@
 from dataclasses import dataclass, fields
 from typing import Literal, cast, get_args
 
-Algorithm = Literal["rows", "gemv", "gemm", "split_attention", "flash_attention", "delta_rule"]
+Algorithm = Literal[
+    "rows",
+    "gemv",
+    "gemm",
+    "split_attention",
+    "flash_attention",
+    "latent_attention",
+    "step_attention",
+    "route",
+    "delta_rule",
+]
 
 
 @dataclass(frozen=True)

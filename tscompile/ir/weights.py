@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 import torch
 
-from tscompile.ir.constants import Constant, Literal, Permuted, Stacked, Stored
-from tscompile.ir.quantized import Data, Quantized, rearrange_rows
+from tscompile.ir.constants import Banks, Constant, Literal, Permuted, Stacked, Stored, TransposedBlocks
+from tscompile.ir.quantized import TORCH_DTYPES, Data, Quantized, as_float, rearrange_rows
 from tscompile.ir.types import Weight
 
 Reader = Callable[[str], Data]
@@ -30,6 +30,16 @@ def materialise(source: Constant, read: Reader) -> Data:
                 return torch.unflatten(tensor, 0, (-1, len(order)))[:, list(order)].flatten(0, 1)
 
             return rearrange_rows(permute, materialise(inner, read))
+        case Banks(parts):
+            return materialise(Stacked(parts), read)
+        case TransposedBlocks(inner, count, dtype):
+            blocks = torch.unflatten(as_float(materialise(inner, read)), 0, (count, -1))
+            return blocks.mT.flatten(0, 1).to(TORCH_DTYPES[dtype])
+
+
+def operand(source: Constant, read: Reader) -> torch.Tensor:
+    """A constant as the references take it. Banks are left empty: a product reads those that it chooses."""
+    return torch.empty(0) if isinstance(source, Banks) else as_float(materialise(source, read))
 
 
 def split_parts(data: Data) -> dict[str, torch.Tensor]:

@@ -98,11 +98,15 @@ class Calibration:
             rows = torch.arange(start, start := start + self.graph.type(name, Weight).shape[0])
             self.results[name] = rearrange_rows(partial(_take, rows), whole)
 
+    def _rounds(self, node: Node) -> bool:
+        """Experts each see too little of the text, so they are rounded plainly."""
+        return isinstance(node.op, Linear) and node.inputs[1] in self.formats
+
     def run(self, progress: Callable[[int, int], None]) -> None:
         for node in self.exact.nodes(progress):
-            is_linear = isinstance(node.op, Linear)
+            is_linear = self._rounds(node)
             if is_linear and node.inputs[1] not in self.results:
-                self._round([n for n in self.graph.readers[node.inputs[0]] if isinstance(n.op, Linear)])
+                self._round([n for n in self.graph.readers[node.inputs[0]] if self._rounds(n)])
             if self.rounded:
                 if is_linear:
                     self.rounded.values[node.inputs[1]] = as_float(self.results[node.inputs[1]]).to(device())

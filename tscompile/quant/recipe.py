@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from tscompile.errors import BuildError
 from tscompile.ir.graph import Graph
-from tscompile.ir.ops import Linear
+from tscompile.ir.ops import Banked, Product, Route
 from tscompile.ir.types import Quantization, Weight
 
 QUANTS = ("int8", "int4", "fp8")
@@ -14,11 +14,14 @@ RAISED_SHARE = 0.03  # of the layers' weights that `int4` keeps in 8 bits by def
 
 
 def units(graph: Graph) -> list[list[str]]:
-    """Matmul weights, in sets that read the same input. A set is merged later, so it must share a format."""
-    found: dict[str, list[str]] = {}
+    """Matmul weights, in sets that read the same input. A set is merged later, so it must share a format.
+
+    Routers are left out: they are small, and an error in one changes which experts run.
+    """
+    found: dict[tuple[str, str], list[str]] = {}
     for node in graph.nodes:
-        if isinstance(node.op, Linear):
-            found.setdefault(node.inputs[0], []).append(node.inputs[1])
+        if isinstance(node.op, Product) and not any(isinstance(r.op, Route) for r in graph.readers[node.outputs[0]]):
+            found.setdefault((node.inputs[0], node.op.name), []).append(node.inputs[1])
     return list(found.values())
 
 
@@ -44,10 +47,14 @@ def uniform_formats(graph: Graph, quant: str) -> dict[str, Quantization]:
 
 
 def _prior(graph: Graph) -> dict[str, float]:
-    """With no measurement: the head, then the layers nearest to either end."""
+    """With no measurement: the head, then the layers nearest to either end, and experts last."""
     *layers, head = units(graph)
     worth = [(unit, abs(index - len(layers) / 2)) for index, unit in enumerate(layers)] + [(head, math.inf)]
-    return {name: value * math.prod(graph.type(name, Weight).shape) for unit, value in worth for name in unit}
+    return {
+        name: 0 if isinstance(graph.readers[name][0].op, Banked) else value * math.prod(graph.type(name, Weight).shape)
+        for unit, value in worth
+        for name in unit
+    }
 
 
 def mixed_formats(graph: Graph, bits: float | None, losses: dict[str, float] | None) -> dict[str, Quantization]:

@@ -8,9 +8,8 @@ from tokenizers import Tokenizer
 
 from tscompile.errors import BuildError
 from tscompile.ir.graph import Graph, Node
-from tscompile.ir.quantized import as_float
 from tscompile.ir.reference import Evaluator, step_inputs
-from tscompile.ir.weights import Reader, materialise
+from tscompile.ir.weights import Reader, operand
 from tsrun.sampling import Sampling
 from tsrun.step import Output, Step
 
@@ -63,7 +62,7 @@ class Walk:
         self.values = {name: value.to(device()) for name, value in step_inputs(self.step).items()}
 
     def weight(self, name: str) -> torch.Tensor:
-        return as_float(materialise(self.graph.constants[name], self.read)).to(device())
+        return operand(self.graph.constants[name], self.read).to(device())
 
     def compute(self, node: Node, inputs: list[torch.Tensor]) -> tuple[torch.Tensor, ...]:
         with device():

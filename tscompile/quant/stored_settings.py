@@ -40,11 +40,11 @@ def _in_config(config: Config) -> dict[str, Any]:
     return {}
 
 
-def read_settings(config: Config, folder: Path) -> Config | None:
+def read_settings(config: Config, folder: Path | None = None) -> Config | None:
     """Those in config.json, completed from the tool's own file. None if the checkpoint is not quantized."""
     settings = Config(_in_config(config), "the quantization settings of config.json")
     for file, method in SIDE_FILES.items():
-        if not (folder / file).is_file():
+        if not (folder and (folder / file).is_file()):
             continue
         side = Config(read_json(folder / file), file)
         values = {"quant_method": method, **(side.section("quantization") or side.values)}

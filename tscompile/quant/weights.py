@@ -5,7 +5,7 @@ from dataclasses import replace
 from torch import Tensor
 
 from tscompile.errors import BuildError
-from tscompile.ir.constants import Stored
+from tscompile.ir.constants import Banks, Constant, Stored
 from tscompile.ir.graph import Graph
 from tscompile.ir.quantized import Data
 from tscompile.ir.types import Weight
@@ -38,7 +38,7 @@ def quantize(
         if bits:
             recipe.mixed_formats(graph, bits, None)  # refuses a budget that is too small before any long work
         losses = None
-        if sequences:
+        if sequences and not any(isinstance(source, Banks) for source in graph.constants.values()):
             with bar("Measuring sensitivity", progress) as report:
                 losses = sensitivities(graph, read, formats, sequences, report)
         formats = recipe.mixed_formats(graph, bits, losses)
@@ -49,23 +49,31 @@ def quantize(
                 report
             )
 
-    types, constants, changed = dict(graph.types), dict(graph.constants), {}
+    types, constants = dict(graph.types), dict(graph.constants)
+    changed: dict[str, tuple[str, Constant]] = {}
+
+    def relabel(name: str, source: Constant) -> Stored:
+        label = f"{getattr(source, 'name', name)} ({name}) {'rounded' if name in formats else 'rescaled'}"
+        changed[label] = name, source
+        return Stored(label)
+
     for name, source in graph.constants.items():
         if name in formats or name in store:
             kind = graph.type(name, Weight)
             types[name] = replace(kind, quantization=formats.get(name))
-            label = f"{getattr(source, 'name', name)} ({name}) {'rounded' if name in formats else 'rescaled'}"
-            constants[name], changed[label] = Stored(label), name
+            parts = tuple(relabel(name, part) for part in (source.parts if isinstance(source, Banks) else [source]))
+            constants[name] = Banks(parts) if isinstance(source, Banks) else parts[0]
 
     def read_changed(label: str) -> Data:
-        if (name := changed.get(label)) is None:
+        if label not in changed:
             return read(label)
+        name, source = changed[label]
         if name in store:
             return store[name]
-        matrix = materialise(graph.constants[name], read)
+        matrix = materialise(source, read)
         assert isinstance(matrix, Tensor)
         if not all(extreme.isfinite() for extreme in matrix.aminmax()):
-            raise BuildError(f"{graph.constants[name]} holds NaN or infinity, which cannot be rounded. Mend it first.")
+            raise BuildError(f"{source} holds NaN or infinity, which cannot be rounded. Mend it first.")
         return round_plainly(matrix, formats[name])
 
     return replace(graph, types=types, constants=constants), read_changed

@@ -1,0 +1,76 @@
+"""The format that a quantized checkpoint's settings imply for each matrix, when there are no tensors to look at."""
+
+import re
+from collections.abc import Callable
+from fnmatch import fnmatchcase
+
+from tscompile.checkpoint.config import Config
+from tscompile.ir.types import GROUPS, DType, Quantization
+from tscompile.quant.stored import METHODS
+from tscompile.quant.stored_matrix import INTEGERS
+
+Formats = Callable[[str, int], Quantization | None]  # of a module, given its columns
+
+EXCLUSIONS = ("modules_to_not_convert", "ignore", "ignored_layers", "exclude_modules")
+# No tool quantizes these unless it is told to.
+PLAIN = re.compile(r"(.*\.)?(lm_head|embed_tokens|wte|wpe|gate|shared_expert_gate|in_proj_[ab])")
+NVFP4, MXFP4 = Quantization("fp4", 16), Quantization("fp4", 32, "bf16")
+
+
+def _matches(module: str, pattern: object) -> bool:
+    """Tools name modules by a regular expression, a wildcard, or some of the parts of their name."""
+    text = str(pattern)
+    if text.startswith("re:"):
+        return re.match(text[3:], module) is not None
+    return text == "Linear" or fnmatchcase(module, text) or f".{text}." in f".{module}."
+
+
+def _grouped(format: Quantization, size: int, columns: int) -> Quantization:
+    group = next((group for group in GROUPS if size > 0 and size % group == columns % group == 0), 0)
+    return Quantization(format.element, group, format.scale, format.zeros and bool(group))
+
+
+def _by_scheme(settings: Config, module: str, columns: int) -> Quantization | None:
+    for group in map(Config, settings.section("config_groups").values()):
+        if any(_matches(module, target) for target in group.get("targets", ["Linear"])) and group.get("weights"):
+            scheme = Config(group.section("weights"))
+            bits, size = (
+                scheme.integer("num_bits", 8),
+                scheme.get("block_structure", [0, scheme.get("group_size", 0)])[1],
+            )
+            if scheme.get("type", "int") == "int":
+                return _grouped(Quantization(INTEGERS[bits], zeros=not scheme.flag("symmetric", True)), size, columns)
+            return _grouped(Quantization("fp8" if bits == 8 else "fp4"), size, columns)
+    return None
+
+
+def _format(settings: Config, module: str, columns: int) -> Quantization | None:
+    match method := settings.get("quant_method"):
+        case "fp8":
+            if settings.get("expert_dtype") == "fp4" and ".experts." in module:
+                return MXFP4
+            scale: DType = "bf16" if settings.get("scale_fmt") == "ue8m0" else "f32"
+            return _grouped(Quantization("fp8", scale=scale), settings.get("weight_block_size", [0, 0])[1], columns)
+        case "gptq" | "awq":
+            zeros = settings.flag("zero_point", True) if method == "awq" else not settings.flag("sym", True)
+            element = INTEGERS.get(settings.integer("bits", 4), "int4")
+            return _grouped(Quantization(element, zeros=zeros), settings.integer("group_size", 128, least=-1), columns)
+        case "modelopt" if not settings.get("config_groups"):
+            scope = settings.section("quantized_layers").get(module, settings.values)
+            return {"FP8": Quantization("fp8"), "FP4": NVFP4}.get(str(scope.get("quant_algo"))[-3:])
+    return _by_scheme(settings, module, columns)
+
+
+def assumed_formats(settings: Config | None) -> Formats:
+    if settings is None:
+        return lambda module, columns: None
+    settings.choice("quant_method", METHODS)(settings)  # refuses what a real checkpoint would be refused for
+    excluded = [pattern for name in EXCLUSIONS for pattern in settings.get(name, [])]
+    named = settings.section("quantized_layers")
+
+    def format_of(module: str, columns: int) -> Quantization | None:
+        if (PLAIN.fullmatch(module) and module not in named) or any(_matches(module, rule) for rule in excluded):
+            return None
+        return _format(settings, module, columns)
+
+    return format_of
