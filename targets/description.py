@@ -66,6 +66,7 @@ class Gpu(Target):
     backend = "cuda"
     multiprocessors: int
     shared_bytes: int  # for one program
+    memory: int = 0  # bytes; 0 if unknown
     buckets: tuple[int, ...] = (1, 16, 64, 256, 1024, 4096)
     page_tokens: int = 128
 

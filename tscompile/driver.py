@@ -197,6 +197,12 @@ def _check_output(path: Path) -> Path:
     return path
 
 
+def choose_targets(names: Sequence[str]) -> list[Target]:
+    """In the catalogue's order, fastest first."""
+    found = {catalogue.find(name).name for name in ([names] if isinstance(names, str) else names or ["host"])}
+    return [target for target in catalogue.TARGETS.values() if target.name in found]
+
+
 def build(
     model: PathLike,
     output: PathLike | None = None,
@@ -220,7 +226,7 @@ def build(
     for option, value, least in (("max_context", max_context, 2), ("fusion_depth", fusion_depth, 0)):
         if value is not None and not (isinstance(value, int) and value >= least):
             raise BuildError(f"{option} is {value!r}; give a whole number of at least {least}.")
-    names = {catalogue.find(name).name for name in ([targets] if isinstance(targets, str) else targets or ["host"])}
+    chosen = choose_targets(targets)
     lossy = Lossy(quant, bits, kv_dtype, calibration, calibrate)
     measured = catalogue.read_schedules(Path(schedules)) if schedules else {}
     path = _check_output(Path(output)) if output else None
@@ -231,7 +237,7 @@ def build(
     try:
         with closing(Store(path.parent)) as store:
             prepared, compilations = lossy.apply(source, store, progress), []
-            for target in (target for target in catalogue.TARGETS.values() if target.name in names):
+            for target in chosen:
                 if isinstance(target, Gpu):
                     target = replace(target, schedules=target.schedules | measured)
                 dump = Path(dump_ir, target.name) if dump_ir else None

@@ -18,6 +18,15 @@ TIKTOKEN_LINE = re.compile(rb"[A-Za-z0-9+/]+=* \d+\r?\n")
 
 # A tiktoken file does not say how text is split before merging, so that comes from the family.
 _WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|%s| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
+_CASED = r"[^\r\n\p{L}\p{N}]?%s(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+KIMI_SPLIT = "|".join(
+    [
+        *(r"\p{Han}+", _CASED % f"{_UPPER}*{_LOWER}+", _CASED % f"{_UPPER}+{_LOWER}*"),
+        r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+    ]
+)
+KIMI_CODE = "tokenization_kimi.TikTokenTokenizer"  # it is tiktoken with that rule
 SPLITS = {
     "gpt2": r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+",
     "llama": _WORDS % r"\p{N}{1,3}",
@@ -62,11 +71,14 @@ def convert_tokenizer(folder: Path, config: Config, settings: Config) -> tuple[P
     path = next((whole(folder / name) for name in VOCABULARIES if (folder / name).exists()), None)
     if path is None:
         return None
-    if settings.get("auto_map"):
+    is_kimi = path.name == "tiktoken.model" and KIMI_CODE in str(settings.get("auto_map"))
+    if settings.get("auto_map") and not is_kimi:
         settings.refuse("auto_map", "a tokenizer's own code is never run. Add a tokenizer.json to the checkpoint")
     if path.name == "vocab.json":
         whole(folder / "merges.txt")
-    split = config.choice("model_type", SPLITS) if TIKTOKEN_LINE.match(path.read_bytes()) else None
+    split = None
+    if TIKTOKEN_LINE.match(path.read_bytes()):
+        split = KIMI_SPLIT if is_kimi else config.choice("model_type", SPLITS)
     try:
         model_type = config.get("model_type")
         tokenizer = _from_tiktoken(path, split, settings) if split else _by_transformers(folder, model_type, settings)

@@ -23,6 +23,9 @@ def build(
     max_context: Annotated[int | None, Option(help="The most tokens in a sequence. Default: the model's.")] = None,
     fusion_depth: Annotated[int | None, Option(help="The most operations to fuse in a row; 0 is none.")] = None,
     random_weights: Annotated[bool, Option("--random-weights", help="For benchmarks; needs only config.json.")] = False,
+    dry_run: Annotated[
+        bool, Option("--dry-run", help="Only report memory and predicted speed; needs no weights.")
+    ] = False,
     schedules: Annotated[Path | None, Option(help="A file from `tscompile tune`.")] = None,
     name: Annotated[str | None, Option(help="What clients call the model. Default: its Hub id or folder.")] = None,
     dump_ir: Annotated[Path | None, Option(help="Write the graph after each pass into this folder.")] = None,
@@ -30,6 +33,12 @@ def build(
     """Compile a model into an artifact."""
     optional: dict[str, Any] = {"quant": quant, "kv_dtype": kv_dtype, "bits": bits, "calibration": calibration}
     optional |= {"calibrate": False if no_calibration else None, "revision": revision, "lora": lora}
+    if dry_run:
+        from tscompile.forecast import forecast
+
+        options = {name: value for name, value in optional.items() if value is not None and name != "lora"}
+        print(*forecast(model, target or ["host"], max_context=max_context, **options), sep="\n\n")
+        return
     path = tscompile.build(
         model,
         output,
