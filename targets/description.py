@@ -65,8 +65,8 @@ class Cpu(Target):
 class Gpu(Target):
     backend = "cuda"
     multiprocessors: int
+    memory: int  # bytes
     shared_bytes: int  # for one program
-    memory: int = 0  # bytes; 0 if unknown
     buckets: tuple[int, ...] = (1, 16, 64, 256, 1024, 4096)
     page_tokens: int = 128
 

@@ -7,8 +7,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from tscompile import passes, provenance
 from tscompile import targets as catalogue
 from tscompile.codegen.backend import Backend
@@ -23,7 +21,7 @@ from tscompile.ir.graph import Graph, MemoryPlan
 from tscompile.ir.ops import Norm, Route, expect
 from tscompile.ir.printer import show
 from tscompile.ir.types import Weight
-from tscompile.ir.weights import Reader, materialise, pack, split_parts
+from tscompile.ir.weights import Reader, packed
 from tscompile.progress import bar
 from tscompile.quant.options import Lossy, Prepared
 from tscompile.quant.store import Store
@@ -173,8 +171,8 @@ def write_artifact(
         with bar("Writing weights", progress) as report:
             done, total = 0, sum(kind.bytes for _, kind in stored)
             for (constant, kind), member in stored.items():
-                for suffix, array in split_parts(materialise(constant, read)).items():
-                    writer.add(member + suffix, pack(array, kind.parts[suffix]).view(torch.uint8).numpy().data)
+                for suffix, pieces in packed(constant, kind, read):
+                    writer.add_pieces(member + suffix, pieces)
                 report(done := done + kind.bytes, total)
         writer.finish(
             {

@@ -4,6 +4,7 @@ import hashlib
 import json
 import struct
 import zipfile
+from collections.abc import Iterable
 from types import TracebackType
 from typing import IO
 
@@ -23,16 +24,22 @@ class ArtifactWriter:
         self._file, self._archive = file, zipfile.ZipFile(file, "w")
         self.sha256: dict[str, str] = {}
 
-    def add(self, name: str, data: bytes | memoryview) -> None:
+    def add(self, name: str, data: bytes) -> None:
+        self.add_pieces(name, [data])
+
+    def add_pieces(self, name: str, pieces: Iterable[bytes | memoryview]) -> None:
         """A name that is already there is skipped: targets share members."""
         if name in self.sha256:
             return
-        self.sha256[name] = hashlib.sha256(data).hexdigest()
+        digest = hashlib.sha256()
         info = zipfile.ZipInfo(name)  # dated 1980, so that builds repeat
         padding = -(self._file.tell() + LOCAL_HEADER.size + len(name) + 4 + ZIP64_FIELD) % MEMBER_ALIGNMENT
         info.extra = struct.pack("<HH", PADDING_FIELD, padding) + bytes(padding)
         with self._archive.open(info, "w", force_zip64=True) as member:
-            member.write(data)
+            for piece in pieces:
+                digest.update(piece)
+                member.write(piece)
+        self.sha256[name] = digest.hexdigest()
         info.extra = b""  # the central directory needs no padding
 
     def finish(self, manifest: Manifest) -> None:

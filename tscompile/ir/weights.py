@@ -1,6 +1,6 @@
 """The data of weights: evaluating a constant's recipe, and packing it into its layout."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 
 import torch
 
@@ -61,3 +61,16 @@ def pack(tensor: torch.Tensor, kind: Weight) -> torch.Tensor:
     if (rows, columns) != matrix.shape:
         matrix = torch.nn.functional.pad(matrix, (0, columns - matrix.shape[1], 0, rows - matrix.shape[0]))
     return matrix.reshape(-1, layout.height, columns // layout.run, layout.run).transpose(1, 2).contiguous().flatten()
+
+
+def packed(source: Constant, kind: Weight, read: Reader) -> Iterator[tuple[str, Iterable[memoryview]]]:
+    """Each of `kind.parts` as pieces of bytes, to be used up in turn. Only one bank's codes are in memory at a time."""
+    held: dict[str, list[memoryview]] = {suffix: [] for suffix in kind.parts}
+
+    def codes() -> Iterator[memoryview]:
+        for piece in source.parts if isinstance(source, Banks) else [source]:
+            for suffix, array in split_parts(materialise(piece, read)).items():
+                held[suffix].append(pack(array, kind.parts[suffix]).view(torch.uint8).numpy().data)
+            yield held[""].pop()
+
+    return ((suffix, pieces if suffix else codes()) for suffix, pieces in held.items())
