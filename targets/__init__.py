@@ -4,7 +4,7 @@ from tscompile.errors import BuildError
 from tscompile.targets.cpus import CPUS
 from tscompile.targets.description import MAX_SEQUENCES, Cpu, Gpu, Rates, Target, read_schedules
 from tscompile.targets.gpus import GPUS
-from tsrun.devices import cpu_shortfall
+from tsrun.devices import processor
 
 __all__ = ["MAX_SEQUENCES", "TARGETS", "Cpu", "Gpu", "Rates", "Target", "find", "host", "read_schedules"]
 
@@ -14,8 +14,9 @@ TARGETS: dict[str, Target] = {target.name: target for target in (*GPUS, *CPUS)}
 
 def host() -> Target | None:
     """The fastest CPU target that this machine runs."""
-    cpus = (target for target in TARGETS.values() if isinstance(target, Cpu))
-    return next((target for target in cpus if not cpu_shortfall(target.requires)), None)
+    here = processor.identify()
+    cpus = (target for target in TARGETS.values() if isinstance(target, Cpu) and target.vendor in ("", here.vendor))
+    return next((target for target in cpus if not here.shortfall(target.requires)), None)
 
 
 def find(name: str) -> Target:

@@ -50,8 +50,10 @@ class Cpu(Target):
     triple: str
     llvm_cpu: str
     llvm_features: tuple[str, ...] = ()
-    lanes: int  # f32 values in a vector register
-    registers: int
+    vendor: str = ""  # `host` picks a target that is tuned for one maker's cores only on those
+    qemu_cpu: str = ""  # a model of qemu's with no more than the required features, for `verify --emulate`
+    lanes: int  # f32 values in a vector: 16 with AVX-512, and otherwise 8, in two registers if need be
+    registers: int  # vectors that the registers hold
     bf16_dot: bool = False
     int8_dot: bool = False
     buckets: tuple[int, ...] = (1, 64, 512)

@@ -35,15 +35,18 @@ def artifact(tmp_path_factory):
 
 @pytest.fixture
 def load(artifact):
-    """Builds and loads a checkpoint for a target that this machine has, or for `emulated`; skips for any other."""
+    """Builds and loads a checkpoint for a target that this machine or qemu has, or for `emulated`; else skips."""
     models = []
 
     def build_and_load(folder, target="host", **options):
         if target == "h100" and not (torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)):
             pytest.skip("needs a Hopper GPU")
-        if isinstance(cpu := TARGETS.get(target), Cpu) and (shortfall := cpu_shortfall(cpu.requires)):
+        cpu = TARGETS.get(target)
+        if isinstance(cpu, Cpu) and not cpu.qemu_cpu and (shortfall := cpu_shortfall(cpu.requires)):
             pytest.skip(shortfall)
-        if target == "emulated":
+        if isinstance(cpu, Cpu) and (cpu.checked == "run emulated" or cpu_shortfall(cpu.requires)):
+            models.append(load_emulated(artifact(folder, target, **options)))
+        elif target == "emulated":
             models.append(load_emulated(artifact(folder, "h100", **options)))
         else:
             models.append(tsrun.load(artifact(folder, target, **options)))

@@ -22,13 +22,13 @@ def _interpreter(artifact: Artifact, target: TargetEntry) -> tuple[Device, str]:
     return GpuDevice(artifact, target, EmulatedDriver()), EXECUTED
 
 
-def _native(artifact: Artifact, target: TargetEntry) -> tuple[Device, str]:
-    from tsrun.devices import open_device
+def _qemu(artifact: Artifact, target: TargetEntry) -> tuple[Device, str]:
+    from tscompile.codegen.cpu.emulator import open_emulated
 
-    return open_device(artifact, target["name"], None, None)[1], "its machine code, on this processor"
+    return open_emulated(artifact, target)
 
 
-EMULATORS: dict[str, Emulator] = {"cpu": _native}  # by back end; any other is a GPU
+EMULATORS: dict[str, Emulator] = {"cpu": _qemu}  # by back end; any other is a GPU
 
 
 def emulate(path: PathLike, device: str | None = None) -> tuple[Model, str]:

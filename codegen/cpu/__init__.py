@@ -18,6 +18,9 @@ from tsrun import step
 from tsrun.devices.cpu import POOL_KERNEL
 from tsrun.schema import KernelEntry, Launch
 
+LARGEST_PAGE = 65536  # Arm servers' kernels often have pages of this size, and Loongson's have 16 KiB
+LINK = ["ld.lld", "-shared", "-z", "noexecstack", "-z", f"max-page-size={LARGEST_PAGE}"]
+
 
 def _generator_digest() -> str:
     """Covers the code that writes kernels, so that a cache hit needs no import of TVM."""
@@ -30,15 +33,17 @@ def _generator_digest() -> str:
     return cache.digest(version("apache-tvm"), *(path.read_bytes() for path in sources))
 
 
-def _link(objects: dict[str, bytes]) -> bytes:
+def run_tool(command: list[str], inputs: dict[str, bytes]) -> bytes:
+    """The file that one of ziglang's LLVM tools makes from some named files."""
     with tempfile.TemporaryDirectory() as folder:
-        for name, code in objects.items():
-            (Path(folder) / f"{name}.o").write_bytes(code)
-        linker = [sys.executable, "-m", "ziglang", "ld.lld", "-shared", "-z", "noexecstack", "-o", "kernels.so"]
-        result = subprocess.run([*linker, *(f"{name}.o" for name in objects)], cwd=folder, capture_output=True)
+        for name, data in inputs.items():
+            (Path(folder) / name).write_bytes(data)
+        arguments = [sys.executable, "-m", "ziglang", *command, "-o", "output", *inputs]
+        result = subprocess.run(arguments, cwd=folder, capture_output=True)
         if result.returncode:
-            raise BuildError(f"linking failed: {result.stderr.decode(errors='replace')} Reinstall the ziglang package.")
-        return (Path(folder) / "kernels.so").read_bytes()
+            said = result.stderr.decode(errors="replace")
+            raise BuildError(f"{command[0]} failed: {said} Reinstall the ziglang package.")
+        return (Path(folder) / "output").read_bytes()
 
 
 class CpuBackend(Backend):
@@ -68,7 +73,7 @@ class CpuBackend(Backend):
                 from tscompile.codegen.cpu.compiler import compile_object
 
                 code = cache.store(key, compile_object(symbol, spec, self.target))
-            objects[symbol] = code
+            objects[f"{symbol}.o"] = code
             progress(done, len(specs))
         member = f"code/{self.target.name}.so"
         kernels: dict[str, KernelEntry] = {
@@ -79,4 +84,4 @@ class CpuBackend(Backend):
             }
             for symbol, spec in specs.items()
         }
-        return kernels, {member: _link(objects)}
+        return kernels, {member: run_tool(LINK, objects)}

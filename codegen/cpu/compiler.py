@@ -1,6 +1,7 @@
 """Compiles one kernel, or the thread pool, to an object file."""
 
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +9,7 @@ import tvm
 from tvm import tirx
 
 from tscompile.codegen.backend import parameter_dtypes
-from tscompile.codegen.cpu import attention, banked, delta, latent, linear, pool, route, rows, tir, vectors
+from tscompile.codegen.cpu import attention, banked, delta, isa, latent, linear, pool, route, rows, tir, vectors
 from tscompile.codegen.spec import Spec
 from tscompile.ir.ops import Banked, require
 from tscompile.targets import Cpu
@@ -35,13 +36,17 @@ def _kernel(symbol: str, spec: Spec, target: Cpu) -> Any:
 
     pointers = parameter_dtypes(spec)
     require(len(pointers) <= MOST_ARGUMENTS, f"{symbol} has more arguments than the pool passes")
-    return tir.function(symbol, pool.KERNEL_PARAMETERS | pointers, pool.PRELUDE + vectors.prelude(target), body)
+    return tir.function(symbol, pool.KERNEL_PARAMETERS | pointers, pool.prelude() + vectors.prelude(target), body)
 
 
 def compile_object(symbol: str, spec: Spec | None, target: Cpu) -> bytes:
+    return compile_functions(lambda: [_kernel(symbol, spec, target)] if spec else pool.functions(), target)
+
+
+def compile_functions(write: Callable[[], list[Any]], target: Cpu) -> bytes:
     settings = {"kind": "llvm", "mtriple": target.triple, "mcpu": target.llvm_cpu, "mattr": [*target.llvm_features]}
-    machine = tvm.target.Target(settings)
-    functions = [_kernel(symbol, spec, target)] if spec else pool.functions()
+    with tvm.target.Target(settings | isa.of(target.triple).settings) as machine:
+        functions = write()
     module = tvm.IRModule({str(f.attrs["global_symbol"]): f.with_attr("target", machine) for f in functions})
     # Leaving out TVM's packed calling convention keeps the C ABI, so nothing of TVM is needed at run time.
     lowering = [tirx.transform.FlattenBuffer(), tirx.transform.LowerIntrin()]

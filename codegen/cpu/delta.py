@@ -91,7 +91,7 @@ class _Delta:
         size, start, lanes = self.state.value_dim, 2 * self.state.key_dim, self.lanes
         self._convolve(row, head, source, target)
         a = let(self._input(2, row, head, 1) + vectors.read(self.biases, head, 1))
-        excess = tir.intrinsic("log", vectors.exp2(tir.intrinsic("fabs", a) * -LOG2_E) + 1.0)
+        excess = vectors.log1p(vectors.exp2(tir.intrinsic("fabs", a) * -LOG2_E))
         rate = vectors.exp2(vectors.read(self.rates, head, 1) * LOG2_E)
         decay = vectors.exp2((tir.maximum(a, splat(0.0, 1)) + excess) * rate * -LOG2_E)
         self._recur(decay, _sigmoid(self._input(3, row, head, 1)), source, target)

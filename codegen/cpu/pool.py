@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from tscompile.codegen.cpu import tir
+from tscompile.codegen.cpu import isa, tir
 from tscompile.codegen.cpu.tir import Expr, Memory, Variable, index, let
 from tsrun.devices.cpu import MOST_ARGUMENTS
 
@@ -10,13 +10,14 @@ from tsrun.devices.cpu import MOST_ARGUMENTS
 ARRIVALS, GENERATION, TABLE, SLEEPERS, TURNS = 0, 64, 66, 128, 192
 SPINS = 400  # before a waiting thread starts to yield its core
 YIELDS = 4000  # before an idle worker sleeps: a millisecond or two, longer than the host needs between steps
-SYS_FUTEX, FUTEX_WAIT_PRIVATE, FUTEX_WAKE_PRIVATE = 202, 128, 129
+FUTEX_WAIT_PRIVATE, FUTEX_WAKE_PRIVATE = 128, 129
 
 _LOADS = "".join(
     f"  %at{i} = getelementptr i64, ptr %entry, i32 {i + 2}\n  %a{i} = load ptr, ptr %at{i}\n"
     for i in range(MOST_ARGUMENTS)
 )
-PRELUDE = f"""
+# An addition releases what the thread wrote and a read acquires it, which weakly ordered chips need.
+_PRELUDE = f"""
 define i32 @ts_add(ptr %word, i32 %amount) alwaysinline {{
   %old = atomicrmw add ptr %word, i32 %amount seq_cst
   ret i32 %old
@@ -26,7 +27,7 @@ define i32 @ts_get(ptr %word) alwaysinline {{
   ret i32 %value
 }}
 define i32 @ts_pause() alwaysinline {{
-  call void asm sideeffect "pause", ""()
+  call void asm sideeffect "PAUSE", ""()
   ret i32 0
 }}
 define i64 @ts_peek(i64 %address) alwaysinline {{
@@ -54,6 +55,10 @@ define i32 @ts_wrapping_add(i32 %a, i32 %b) alwaysinline {{
 }}
 """
 KERNEL_PARAMETERS: dict[str, str | None] = {"pool": "i32", "thread": None, "threads": None}
+
+
+def prelude() -> str:
+    return _PRELUDE.replace("PAUSE", isa.current().pause)
 
 
 def _get(pool: Memory, word: int) -> Expr:
@@ -100,7 +105,8 @@ def _run_table(pool: Memory, table: Expr, thread: Expr, threads: Expr) -> Team:
 
 
 def _futex(pool: Memory, operation: int, value: Expr) -> None:
-    tir.execute("syscall", index(SYS_FUTEX), pool.address(GENERATION), index(operation), index(value), index(0))
+    number = index(isa.current().futex)
+    tir.execute("syscall", number, pool.address(GENERATION), index(operation), index(value), index(0))
 
 
 def _run(values: dict[str, Any]) -> None:
@@ -133,6 +139,6 @@ def _work(values: dict[str, Any]) -> None:
 
 def functions() -> list[Any]:
     return [
-        tir.function("pool_run", {"pool": "i32", "table": "i64", "threads": None}, PRELUDE, _run),
+        tir.function("pool_run", {"pool": "i32", "table": "i64", "threads": None}, prelude(), _run),
         tir.function("pool_work", {"pool": "i32", "thread": None, "threads": None}, "", _work),
     ]

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from tscompile.codegen.cpu import tir, vectors
-from tscompile.codegen.cpu.tir import Expr, Memory, Variable, lanes_of, let, splat, vector
+from tscompile.codegen.cpu import isa, tir, vectors
+from tscompile.codegen.cpu.tir import Expr, Memory, Variable, let, splat, vector
 from tscompile.codegen.cpu.vectors import CACHE_LINE, Place
 from tscompile.ir.ops import expect
 from tscompile.ir.quantized import FP4_VALUES
@@ -13,38 +13,6 @@ from tscompile.targets import Cpu
 
 FP4_OFFSET = 12  # twice an fp4 value is a whole number, and this much more is never negative
 SCALES_AHEAD = 512  # values by which scales are prefetched
-X86_NAMES = {
-    "multiply_bytes": {256: "avx2.pmadd.ub.sw", 512: "avx512.pmaddubs.w.512"},
-    "multiply_halves": {256: "avx2.pmadd.wd", 512: "avx512.pmaddw.d.512"},
-    "look_up": {256: "avx2.pshuf.b", 512: "avx512.pshuf.b.512"},
-}
-
-
-def _x86(name: str, element: str, *operands: Expr) -> Expr:
-    """An instruction on whole registers of `element` values."""
-    size = lanes_of(operands[0]) * tir.bits_of(operands[0])
-    dtype = vector(element, size // int(element.removeprefix("int")))
-    return tir.intrinsic(f"x86.{X86_NAMES[name][size]}", *operands, dtype=dtype)
-
-
-def _bytes(words: Expr) -> Expr:
-    return tir.reinterpret(vector("int8", 4 * lanes_of(words)), words)
-
-
-def _nibbles(words: Expr) -> list[Expr]:
-    mask, shift = (splat(number, lanes_of(words), "int32") for number in (0x0F0F0F0F, 4))
-    return [let(words & mask), let((words >> shift) & mask)]
-
-
-def _dot(target: Cpu, sums: Expr, codes: Expr, x: Expr, wide: bool) -> Expr:
-    """Adds to each lane its four unsigned `codes` times the four signed bytes of `x`."""
-    lanes = target.lanes
-    if target.int8_dot:
-        return tir.intrinsic("x86.avx512.vpdpbusd.512", sums, _bytes(codes), _bytes(x))
-    for part, weight in zip(_nibbles(codes) if wide else [codes], (1, 16), strict=False):  # whole bytes would saturate
-        pairs = _x86("multiply_bytes", "int16", _bytes(part), _bytes(x))
-        sums = sums + _x86("multiply_halves", "int32", pairs, splat(weight, 2 * lanes, "int16"))
-    return sums
 
 
 @dataclass(frozen=True)
@@ -99,7 +67,7 @@ class Matrix:
                 )
             peak = vectors.greatest(tir.intrinsic("fabs", x))
             levels = let(tir.intrinsic("roundeven", x * (127.0 / (peak + 1e-30))))
-            codes = levels.astype(vector("int32", block)).astype(vector("int8", block))
+            codes = isa.current().truncate(levels.astype(vector("int32", block)), "int8")
             rounded.memory.store(
                 rounded.offset + number * (block // 4), tir.reinterpret(vector("float32", block // 4), codes)
             )
@@ -113,11 +81,9 @@ class Matrix:
         if self.format.bits == 8:
             return [words]
         if self.format.element == "int4":
-            return _nibbles(words)
+            return isa.nibbles(words)
         values = [FP4_OFFSET + int(2 * sign * value) for sign in (1, -1) for value in FP4_VALUES]
-        size = 4 * lanes_of(words)
-        table = tir.shuffle([splat(value, 1, "int8") for value in values] * (size // 16), range(size))
-        looked_up = (_x86("look_up", "int8", table, _bytes(part)) for part in _nibbles(words))
+        looked_up = (isa.current().look_up(values, isa.as_bytes(part)) for part in isa.nibbles(words))
         return [let(tir.reinterpret(tir.dtype_of(words), part)) for part in looked_up]
 
     def _integer_product(self, target: Cpu, rows: int, left: Place, first: Expr, distance: int) -> list[Expr]:
@@ -125,6 +91,7 @@ class Matrix:
         padded, starts = round_up(self.kind.shape[1], block), range(0, height, lanes)
         totals = [[Variable(splat(0.0, lanes)) for _ in starts] for _ in range(rows)]
         block_bytes, panel = height * block * format.bits // 8, let(self.kind.parts[""].offset(first, 0))
+        machine, wide = isa.current(), format.bits == 8
         with tir.loop(padded // block) as number:
             start, column = let(panel + number * block_bytes), number * block
             for line in range(0, block_bytes, CACHE_LINE):
@@ -135,7 +102,7 @@ class Matrix:
                 )
             about = [left.offset + row * left.stride + padded // 4 + 2 * number for row in range(rows)]
             offsets = [let(tir.reinterpret("int32", left.memory.load(place + 1))) for place in about]
-            sums = [[splat(offset, lanes)] * len(starts) for offset in offsets]
+            sums = [[splat(0 if wide and machine.signed_codes else at, lanes, "int32")] * len(starts) for at in offsets]
             for word in range(block * format.bits // 32):
                 stored = (self.parts[""].load(start + 4 * (word * height + half), 4 * lanes) for half in starts)
                 halves = [self._unpack(let(tir.reinterpret(vector("int32", lanes), part))) for part in stored]
@@ -146,7 +113,7 @@ class Matrix:
                         )
                         x = let(splat(tir.reinterpret("int32", left.memory.load(place)), lanes))
                         sums[row] = [
-                            let(_dot(target, s, c, x, format.bits == 8)) for s, c in zip(sums[row], codes, strict=True)
+                            let(machine.int8_dot(target, s, c, x, wide)) for s, c in zip(sums[row], codes, strict=True)
                         ]
             for half, lane in enumerate(starts):
                 scales = self.beside("_scales", first + lane, column, lanes) if format.group else None

@@ -110,6 +110,8 @@ class VectorTiles(Tiles):
         match function:
             case "exp2":
                 return vectors.exp2(tile)
+            case "sin" | "cos":
+                return vectors.sine(tile, 0.5 * (function == "cos"))
             case "erf":
                 return vectors.erf(tile)
             case "round_byte":

@@ -60,6 +60,7 @@ def shuffle(vectors: list[Expr], order: list[int] | range) -> Expr:
 
 
 def intrinsic(name: str, *arguments: Expr, dtype: str | None = None) -> Expr:
+    """Not for `log`, `sin` and their like, which call the C library lane by lane. `vectors` has such functions."""
     return tirx.call_llvm_pure_intrin(dtype or dtype_of(arguments[0]), f"llvm.{name}", *arguments)
 
 

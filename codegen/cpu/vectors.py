@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import cast
 
-from tscompile.codegen.cpu import tir
+from tscompile.codegen.cpu import isa, tir
 from tscompile.codegen.cpu.tir import Expr, Memory, Variable, lanes_of, let, splat, vector
 from tscompile.codegen.tiles import LOG2_E
 from tscompile.ir.types import ITEM_BYTES, DType, Panels
@@ -15,13 +15,6 @@ from tscompile.targets import Cpu
 CACHE_LINE = 64
 NATIVE_NARROWING = (16, 32, 64)
 
-_BF16_DOT = """
-define <16 x float> @ts_bf16_dot(<16 x float> %sum, <16 x i32> %a, <16 x i32> %b) alwaysinline {
-  %x = bitcast <16 x i32> %a to <32 x bfloat>
-  %y = bitcast <16 x i32> %b to <32 x bfloat>
-  %r = call <16 x float> @llvm.x86.avx512bf16.dpbf16ps.512(<16 x float> %sum, <32 x bfloat> %x, <32 x bfloat> %y)
-  ret <16 x float> %r
-}"""
 _BF16_NARROW = """
 define <N x i16> @ts_bf16_N(<N x float> %x) alwaysinline {
   %h = fptrunc <N x float> %x to <N x bfloat>
@@ -32,30 +25,35 @@ define <N x i16> @ts_bf16_N(<N x float> %x) alwaysinline {
 
 def prelude(target: Cpu) -> str:
     narrowing = "".join(_BF16_NARROW.replace("N", str(lanes)) for lanes in NATIVE_NARROWING)
-    return _BF16_DOT + narrowing if target.bf16_dot else ""
+    machine = isa.of(target.triple)
+    return machine.prelude + (machine.bf16_prelude + narrowing) * target.bf16_dot
 
 
 def widen(stored: Expr, dtype: str) -> Expr:
-    lanes = lanes_of(stored)
+    lanes, machine = lanes_of(stored), isa.current()
     if dtype == "bf16":
-        bits = stored.astype(vector("uint32", lanes)) << splat(16, lanes, "uint32")
+        bits = machine.extend(stored, "uint32") << splat(16, lanes, "uint32")
         return tir.reinterpret(vector("float32", lanes), bits)
     if dtype == "fp8":  # shifted into an f16, where the same exponent bits mean 256 times less
-        bits = (stored.astype(vector("int16", lanes)) << splat(7, lanes, "int16")) & splat(~0x4000, lanes, "int16")
-        return tir.reinterpret(vector("float16", lanes), bits).astype(vector("float32", lanes)) * 256.0
-    return stored.astype(vector("float32", lanes))
+        bits = (machine.extend(stored, "int16") << splat(7, lanes, "int16")) & splat(~0x4000, lanes, "int16")
+        return machine.widen_f16(tir.reinterpret(vector("float16", lanes), bits)) * 256.0
+    if dtype == "i8":
+        stored = machine.extend(stored, "int32")
+    return machine.widen_f16(stored) if dtype == "f16" else stored.astype(vector("float32", lanes))
 
 
 def narrow(value: Expr, dtype: str, target: Cpu) -> Expr:
     """Rounds to nearest, ties to even."""
     lanes = lanes_of(value)
+    if dtype == "f16":
+        return isa.current().narrow_f16(value)
     if dtype != "bf16":
         return value.astype(vector(tir.STORAGE[dtype], lanes))
     if target.bf16_dot and lanes in NATIVE_NARROWING:
         return tir.extern(vector("uint16", lanes), f"ts_bf16_{lanes}", value)
     bits = let(tir.reinterpret(vector("uint32", lanes), value))
     one, half, shift = (splat(number, lanes, "uint32") for number in (1, 0x7FFF, 16))
-    return ((bits + half + ((bits >> shift) & one)) >> shift).astype(vector("uint16", lanes))
+    return isa.current().truncate((bits + half + ((bits >> shift) & one)) >> shift, "uint16")
 
 
 def read(memory: Memory, offset: Expr, lanes: int) -> Expr:
@@ -99,6 +97,26 @@ def exp2(x: Expr) -> Expr:
     exponent = tir.reinterpret(vector("int32", lanes), rounded) << splat(23, lanes, "int32")
     series = [math.log(2) ** power / math.factorial(power) for power in range(6)]
     return let(_polynomial(let(x - (rounded - shift)), series) * tir.reinterpret(vector("float32", lanes), exponent))
+
+
+def log1p(x: Expr) -> Expr:
+    """For x from 0 to 1."""
+    ratio = let(x / (x + 2.0))
+    return let(_polynomial(let(ratio * ratio), [2 / odd for odd in range(1, 15, 2)]) * ratio)
+
+
+def sine(x: Expr, lead: float = 0.0) -> Expr:
+    """Of x plus `lead` half turns, within 2e-7. The angle is reduced in f64, as positions make it large."""
+    lanes = lanes_of(x)
+    shift = splat(1.5 * 2**52, lanes, "float64")  # adding it leaves the nearest whole number in the low bits
+    turns = let(x.astype(vector("float64", lanes)) * splat(1 / math.pi, lanes, "float64"))
+    turns = let(turns + splat(lead, lanes, "float64"))
+    whole = let(turns + shift)
+    sign = tir.reinterpret(vector("int64", lanes), whole).astype(vector("int32", lanes)) << splat(31, lanes, "int32")
+    rest = let((turns - (whole - shift)).astype(vector("float32", lanes)))
+    series = [(-1) ** term * math.pi ** (2 * term + 1) / math.factorial(2 * term + 1) for term in range(7)]
+    bits = tir.reinterpret(vector("int32", lanes), _polynomial(let(rest * rest), series) * rest)
+    return let(tir.reinterpret(vector("float32", lanes), bits ^ sign))
 
 
 def erf(x: Expr) -> Expr:
@@ -155,7 +173,7 @@ def panel_product(
                     x = let(splat(read(left.memory, offset, 1), lanes))
                 for cell, weight in zip(sums[way][row], weights, strict=True):
                     if native:
-                        cell.set(tir.extern(vector("float32", lanes), "ts_bf16_dot", cell.value, weight, x))
+                        cell.set(isa.current().bf16_dot(cell.value, weight, x))
                     else:
                         cell.set(fma(weight, x, cell.value))
 

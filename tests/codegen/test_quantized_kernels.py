@@ -15,6 +15,7 @@ from tscompile.ir.quantized import TORCH_DTYPES, Quantized
 from tscompile.ir.types import Quantization
 from tscompile.passes import arithmetic
 from tscompile.quant.samples import Walk
+from tscompile.targets import TARGETS
 
 SIZES = {"hidden_size": 128, "num_attention_heads": 4, "intermediate_size": 384, "num_hidden_layers": 1}
 FORMATS = [
@@ -106,6 +107,14 @@ def test_formats(coded, load, format, target):
     ids=str,
 )
 def test_formats_on_slower_paths(coded, load, format, target):
+    folder, source = coded(format)
+    check(load(folder, target), source)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", [name for name, target in TARGETS.items() if "qemu" in target.evidence])
+@pytest.mark.parametrize("format", FORMATS, ids=str)
+def test_formats_under_qemu(coded, load, format, target):
     folder, source = coded(format)
     check(load(folder, target), source)
 

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import os
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tsrun.artifact import Artifact
+from tsrun.devices import processor
 from tsrun.errors import HardwareError, RequestError
 from tsrun.schema import Requirements, TargetEntry
 
@@ -16,12 +15,7 @@ if TYPE_CHECKING:
 
 def cpu_shortfall(requires: Requirements) -> str | None:
     """What this processor lacks, or None."""
-    if (machine := os.uname().machine) != requires["machine"]:
-        return f"needs an {requires['machine']} processor, and this one is {machine}"
-    with Path("/proc/cpuinfo").open(encoding="utf-8") as info:
-        flags = next((line.split() for line in info if line.startswith("flags")), [])
-    missing = [feature for feature in requires["features"] if feature not in flags]
-    return f"needs {', '.join(missing)}, which this processor lacks" if missing else None
+    return processor.identify().shortfall(requires)
 
 
 def _open_target(

@@ -7,7 +7,6 @@ import os
 import threading
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -50,57 +49,90 @@ def _load_library(artifact: Artifact, member: str) -> ctypes.CDLL:
     return _libraries[digest]
 
 
-def _reserve(size: int) -> NDArray[np.uint8]:
-    """Zeroed memory that costs nothing until it is written."""
-    return np.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE | MAP_NORESERVE), np.uint8)
+class Cores:
+    """The memory and the threads that kernels run with. The compiler has an emulated form."""
+
+    def __init__(self, artifact: Artifact, code: str) -> None:
+        self._library = _load_library(artifact, code)
+
+    def reserve(self, size: int) -> NDArray[np.uint8]:
+        """Zeroed memory that costs nothing until it is written."""
+        return np.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE | MAP_NORESERVE), np.uint8)
+
+    def address(self, memory: NDArray[np.uint8]) -> int:
+        """Where kernels find reserved memory, or a part of the artifact's mapping."""
+        return memory.ctypes.data
+
+    def function(self, name: str) -> int:
+        return ctypes.cast(getattr(self._library, name), ctypes.c_void_p).value or 0
+
+    def start(self, pool: int, threads: int) -> None:
+        self._pool, self._threads = ctypes.c_void_p(pool), threads
+        self._workers = [
+            threading.Thread(target=self._library.pool_work, args=(self._pool, thread, threads), daemon=True)
+            for thread in range(1, threads)
+        ]
+        for worker in self._workers:
+            worker.start()
+
+    def run(self, table: int) -> None:
+        self._library.pool_run(self._pool, ctypes.c_void_p(table), self._threads)
+
+    def stop(self) -> None:
+        self.run(0)
+        for worker in self._workers:
+            worker.join()
 
 
 class CpuDevice(Device):
     depth = 1
     shared_step = 128
 
-    def __init__(self, artifact: Artifact, target: TargetEntry, threads: int | None) -> None:
+    def __init__(
+        self,
+        artifact: Artifact,
+        target: TargetEntry,
+        threads: int | None,
+        open_cores: Callable[[Artifact, str], Cores] = Cores,
+    ) -> None:
         super().__init__(artifact.plan(target), artifact.manifest["model"])
         plan = self.plan
         self.threads = threads or default_threads()
         memory = os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
         self.page_capacity = self.pages_within(memory)
         self.idle_pages = int(IDLE_SHARE * memory / plan["page_bytes"])
+        self._cores = cores = open_cores(artifact, plan["kernels"][POOL_KERNEL]["code"])
         self._regions = {
-            "pool": _reserve(POOL_BYTES),
-            "step": _reserve(self.step_bytes),
-            "arena": _reserve(self.arena_bytes),
-            "cache": _reserve(self.page_capacity * plan["page_bytes"]),
+            "pool": cores.reserve(POOL_BYTES),
+            "step": cores.reserve(self.step_bytes),
+            "arena": cores.reserve(self.arena_bytes),
+            "cache": cores.reserve(self.page_capacity * plan["page_bytes"]),
         }
         mapped = np.frombuffer(artifact.mapping, np.uint8)
         for region, weight in plan["weights"].items():
             if "member" in weight:
                 self._regions[region] = mapped[artifact.span(weight["member"])[0] :]
             else:
-                self._regions[region] = _reserve(weight["bytes"] + mmap.PAGESIZE)
+                self._regions[region] = cores.reserve(weight["bytes"] + mmap.PAGESIZE)
                 read_weight(artifact, weight, 0, self._regions[region].data)
-        self._addresses = {region: memory.ctypes.data for region, memory in self._regions.items()}
+        self._addresses = {region: cores.address(memory) for region, memory in self._regions.items()}
         self._seen: dict[int, NDArray[np.int32]] = {}
-        self._tables: dict[int, ctypes.Array[ctypes.c_int64]] = {}
-        self._library = _load_library(artifact, plan["kernels"][POOL_KERNEL]["code"])
-        self._pool = ctypes.c_void_p(self._addresses["pool"])
+        self._tables: dict[int, int] = {}
         self._process = os.getpid()
-        self._workers = [
-            threading.Thread(target=self._library.pool_work, args=(self._pool, thread, self.threads), daemon=True)
-            for thread in range(1, self.threads)
-        ]
-        for worker in self._workers:
-            worker.start()
+        cores.start(self._addresses["pool"], self.threads)
 
-    def _table(self, bucket: Bucket) -> Any:
-        """A bucket's launches as the pool reads them: function, argument count, arguments; then zeros."""
+    def _table(self, bucket: Bucket) -> int:
+        """Where a bucket's launches are, as the pool reads them: function, argument count, arguments; then zeros."""
         if bucket["tokens"] not in self._tables:
             words: list[int] = []
             for launch in bucket["launches"]:
-                function = getattr(self._library, launch["kernel"])
-                words += (ctypes.cast(function, ctypes.c_void_p).value or 0, len(launch["arguments"]))
+                words += (self._cores.function(launch["kernel"]), len(launch["arguments"]))
                 words += (self._addresses[region] + offset for region, offset in launch["arguments"])
-            self._tables[bucket["tokens"]] = (ctypes.c_int64 * (len(words) + 2 + MOST_ARGUMENTS))(*words)
+            table = self._regions[f"table {bucket['tokens']}"] = self._cores.reserve(
+                8 * (len(words) + 2 + MOST_ARGUMENTS)
+            )
+            table.view(np.int64)[: len(words)] = words
+            self._tables[bucket["tokens"]] = self._cores.address(table)
         return self._tables[bucket["tokens"]]
 
     def logits(self, step: Step) -> NDArray[np.float32]:
@@ -108,8 +140,8 @@ class CpuDevice(Device):
             raise RequestError("the model's threads did not survive a fork. Call tsrun.load in the child process.")
         bucket = self.bucket_for(step)
         block = step.encode(bucket["tokens"], self.plan["max_sequences"])
-        ctypes.memmove(self._addresses["step"], block, len(block))
-        self._library.pool_run(self._pool, self._table(bucket), self.threads)
+        self._regions["step"].data[: len(block)] = block
+        self._cores.run(self._table(bucket))
         shape, strides = (len(step.outputs), self.vocabulary), (4 * bucket["logits_stride"], 4)
         self._logits = np.ndarray(shape, np.float32, self._regions["arena"], bucket["logits_offset"], strides)
         return self._logits
@@ -144,8 +176,6 @@ class CpuDevice(Device):
         self._pages()[pages] = 0
 
     def close(self) -> None:
-        self._library.pool_run(self._pool, None, self.threads)
-        for worker in self._workers:
-            worker.join()
+        self._cores.stop()
         self._regions.clear()
         self._logits = np.empty((0, 0), np.float32)
