@@ -28,7 +28,7 @@ class Tsrun(Engine):
     def __init__(self, path):
         import tsrun
 
-        self.model = tsrun.load(path, prefix_cache=False)
+        self.model = tsrun.load(path, prefix_cache=False, speculate=False)
 
     def encode(self, text):
         return self.model.tokenize(text)

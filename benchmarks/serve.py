@@ -25,7 +25,7 @@ import tsrun
 from tsrun.artifact import Artifact
 from tsrun.devices.cpu import default_threads
 
-GREEDY = {"temperature": 0, "ignore_eos": True}
+GREEDY = {"temperature": 0, "ignore_eos": True, "speculate": False}  # replies to random tokens are loops
 CHINESE = "的一是在不了有和人这中大为上个国我以要他时来用们生到作地于出就分对成会可主发年动同工也能下过子说产种，。"
 
 

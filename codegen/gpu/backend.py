@@ -61,6 +61,7 @@ class GpuBackend(Backend):
                 self._rendered[key] = programs.render(spec, key[1], self.target)
             launches += [self._launch(program, places) | {"node": index} for program in self._rendered[key]]
         places = {"count": frame.count("outputs"), "ticket": frame.count("ticket"), "sampling": frame.field("sampling")}
+        places |= {name: frame.field(name) for name in ("tokens", "outputs")}
         places |= {"logits": frame.place(graph.result), "scratch": frame.place(SAMPLER_SCRATCH)}
         logits, rows = graph.type(graph.result, Tensor), row_limit("outputs", frame.tokens)
         return launches + [self._launch(p, places) for p in programs.sampler(logits, self.sampled_vocabulary, rows)]

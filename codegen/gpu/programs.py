@@ -55,7 +55,7 @@ def render(spec: Spec, rows: int, target: Gpu) -> list[Program]:
 
 
 def sampler(logits: Tensor, sampled: int, rows: int) -> list[Program]:
-    """Two launches: one summarises the logits in chunks, and one picks each row's token."""
+    """One launch summarises the logits in chunks, one picks each row's token, and one counts accepted drafts."""
     used_chunks, group = ceil_div(sampled, SAMPLER_CHUNK), 8
     values = {
         **{"fields": SAMPLING_FIELDS, "greedy_below": GREEDY_BELOW, "failed": FAILED, "log2_e": LOG2_E},
@@ -65,10 +65,12 @@ def sampler(logits: Tensor, sampled: int, rows: int) -> list[Program]:
     }
     first = {"count": "*i32", "sampling": "*i32", "logits": "*fp32", "scratch": "*fp32", "seen": "*i32"}
     second = first | {"ticket": "*i32", "feed": "*i32", "results": "*i32"}
+    drafts = {"tokens": "*i32", "outputs": "*i32", "feed": "*i32"}
     launches = (
-        ("summarise_logits", first, 4, [ceil_div(used_chunks, group), rows, 1]),
+        ("summarise_logits", first | drafts, 4, [ceil_div(used_chunks, group), rows, 1]),
         ("pick_token", second, 8, [rows, 1, 1]),
-    )
+        ("count_drafts", second | drafts, 4, [1, 1, 1]),
+    )[: 2 + (rows > 1)]
     return [
         Program(name, source_of(name, name, signature, **values), signature, warps, 1, "", grid)
         for name, signature, warps, grid in launches

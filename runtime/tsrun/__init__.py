@@ -22,12 +22,13 @@ def load(
     max_memory: int | None = None,
     host_cache: int | None = None,
     prefix_cache: bool = True,
+    speculate: bool = True,
 ) -> Model:
     """Opens an artifact on the first of its targets that this machine can run.
 
     `device` is `cpu`, `cuda`, `cuda:N` or a target's name. `threads` is for CPU targets: one a core by default.
     `max_memory` caps the device's weights, activations and KV cache, and `host_cache` the host memory that takes pages
-    evicted from a GPU, both in bytes. `prefix_cache` is the default of the generation option.
+    evicted from a GPU, both in bytes. `prefix_cache` and `speculate` are the defaults of those generation options.
     """
     from tsrun.artifact import Artifact
     from tsrun.devices import open_device
@@ -45,4 +46,4 @@ def load(
     from tsrun.model import Model
     from tsrun.text.tokenizer import Tokenizer
 
-    return Model(artifact, Tokenizer(artifact), target["name"], opened, prefix_cache)
+    return Model(artifact, Tokenizer(artifact), target["name"], opened, prefix_cache, speculate)

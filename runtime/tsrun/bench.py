@@ -33,7 +33,7 @@ def bench(model: Model, prompt_tokens: int, gen_tokens: int, batch: int, repeats
     if prompt_tokens + gen_tokens >= model.info["max_context"]:
         raise RequestError(f"the context holds {model.info['max_context']} tokens. Ask for fewer.")
     rng, ids = random.Random(0), range(model.info["sampled_vocabulary"])
-    options = Options(max_tokens=gen_tokens + 1, temperature=0, ignore_eos=True, prefix_cache=False)
+    options = Options(max_tokens=gen_tokens + 1, temperature=0, ignore_eos=True, prefix_cache=False, speculate=False)
     runs = [
         _once(model, [rng.choices(ids, k=prompt_tokens) for _ in range(batch)], options) for _ in range(repeats + 1)
     ][1:]

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 def _load(given: Namespace) -> "Model":
-    names = ("device", "threads", "max_memory", "host_cache", "prefix_cache")
+    names = ("device", "threads", "max_memory", "host_cache", "prefix_cache", "speculate")
     return tsrun.load(given.artifact, **{name: getattr(given, name) for name in names})
 
 
@@ -149,6 +149,7 @@ def _parser() -> ArgumentParser:
         parser.add_argument("artifact", help="a .tsa file")
         parser.add_argument("--device", help="cpu, cuda, cuda:N or a target's name; default: the first that runs here")
         parser.add_argument("--threads", type=int, metavar="N", help="for a CPU target; default: one a core")
+        parser.add_argument("--no-speculate", dest="speculate", action="store_false", help="verify no guessed tokens")
         memory = parser.add_argument_group("memory").add_argument
         memory("--max-memory", type=_size, metavar="SIZE", help="cap on weights, activations and KV cache, such as 8G")
         memory("--host-cache", type=_size, metavar="SIZE", help="host memory for pages evicted from a GPU; default: 4G")

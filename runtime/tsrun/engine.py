@@ -1,6 +1,7 @@
 """Runs the scheduler's steps on a device, preparing the next step while the device works on the current one."""
 
 import threading
+import time
 from bisect import bisect_left
 from collections import deque
 from collections.abc import Callable, Generator
@@ -13,6 +14,7 @@ from tsrun.errors import Error, HardwareError, RequestError
 from tsrun.pages import Lease, PagePool
 from tsrun.sampling import FAILED, Sampling
 from tsrun.scheduler import Batch, Scheduler, Sequence
+from tsrun.speculation.planner import Speculator
 from tsrun.step import Output, Step
 
 CLOSED = "the model is closed. Load it again with tsrun.load."
@@ -41,6 +43,7 @@ class Engine:
         plan = device.plan
         self.pool = PagePool(plan["page_tokens"], device.page_capacity, device.idle_pages, device.host_pages)
         self.scheduler = Scheduler(self.pool, plan["buckets"][-1]["tokens"], device.shared_step, plan["max_sequences"])
+        self.speculator = self.scheduler.speculator = Speculator(device.draft_costs)
         self.on_change: Callable[[list[Sequence]], None] = lambda sequences: None
         self.arrived: deque[Sequence] = deque()
         self.abandoned: deque[Sequence] = deque()
@@ -80,7 +83,7 @@ class Engine:
 
     def _advance(self, submit: bool = True) -> None:
         """Fills the device's queue, and waits for its oldest step."""
-        scheduler = self.scheduler
+        scheduler, start = self.scheduler, time.perf_counter()
         try:
             self._read_mail()
             while submit and len(self._in_flight) < self.device.depth and not self._picking:
@@ -89,7 +92,9 @@ class Engine:
                     break
                 self._submit(batch)
             if self._in_flight:
-                self._collect()
+                batch = self._collect()
+                streams = len(batch.sampled) * (len(batch.step.tokens) == len(batch.step.outputs))
+                self.speculator.observe(streams, batch.drafted, time.perf_counter() - start)
                 self.failure = None
         except BaseException as cause:
             self.failure = cause
@@ -130,26 +135,31 @@ class Engine:
                 sequence.picker.prepare()  # while the device works
                 self._picking = True
 
-    def _collect(self) -> None:
+    def _collect(self) -> Batch:
         collect, batch = self._in_flight.popleft()
         if not self._in_flight:
             self._picking = False
-        for index, (sequence, token) in enumerate(zip(batch.sampled, collect(), strict=True)):
+        tokens = collect()
+        for sequence, outputs in batch.sampled.items():
             if sequence.finish_reason:
                 continue  # the device ran one step past the end
             try:
-                if token == FAILED:
+                if FAILED in tokens[outputs.start : outputs.stop]:
                     sequence.sound = 0
                     self.device.clear_pages(sequence.lease.private)
                     raise Error(NOT_FINITE)
-                if sequence.picker:
-                    token = sequence.picker.pick(self.device.output_logits(index), batch.step.outputs[index].draw)
+                for index in outputs:
+                    if picker := sequence.picker:
+                        if index > outputs.start:
+                            picker.prepare()
+                        tokens[index] = picker.pick(self.device.output_logits(index), batch.step.outputs[index].draw)
+                    if not self.scheduler.record(sequence, tokens[index]):
+                        break
             except HardwareError:
                 raise
             except Error as error:
                 self.scheduler.finish(sequence, "error", error)
-            else:
-                self.scheduler.record(sequence, token)
+        return batch
 
     def logits(self, tokens: list[int], positions: list[int], stepwise: bool) -> NDArray[np.float32]:
         """Logits at ascending `positions`, in steps as large as they allow, or each in a step of its own."""

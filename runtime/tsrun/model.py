@@ -26,11 +26,17 @@ class Model:
     """Made by `tsrun.load`. Threads and event loops may share it; their requests are batched."""
 
     def __init__(
-        self, artifact: Artifact, tokenizer: Tokenizer, target: str, device: Device, prefix_cache: bool = True
+        self,
+        artifact: Artifact,
+        tokenizer: Tokenizer,
+        target: str,
+        device: Device,
+        prefix_cache: bool = True,
+        speculate: bool = True,
     ) -> None:
         self.info = artifact.manifest["model"]
         self.target, self.tokenizer, self.engine = target, tokenizer, Engine(device)
-        self._intake = Intake(self.info, tokenizer, device, prefix_cache)
+        self._intake = Intake(self.info, tokenizer, device, prefix_cache=bool(prefix_cache), speculate=bool(speculate))
         self.context = self._intake.context  # the artifact's, unless the KV cache holds less
         self._pump: Pump | None = None
         self._starting = threading.Lock()

@@ -26,14 +26,14 @@ class Picker:
         self, how: Sampling, seen: NDArray[np.int32], bias: dict[int, float], matcher: "Matcher | None", top: int | None
     ) -> None:
         """Logprobs are recorded unless `top` is None."""
-        self._how, self._seen, self._bias, self._matcher, self._top = how, seen, bias, matcher, top
+        self._how, self._seen, self._bias, self.matcher, self._top = how, seen, bias, matcher, top
         self._allowed: NDArray[np.bool_] | None = None
         self.logprobs: list[Logprob] = []
 
     def prepare(self) -> None:
         """The work for the next token that needs no logits."""
-        if self._matcher:
-            self._allowed = self._matcher.allowed()
+        if self.matcher:
+            self._allowed = self.matcher.allowed()
 
     def pick(self, logits: NDArray[np.float32], draw: int) -> int:
         scores = logits.copy()
@@ -43,8 +43,8 @@ class Picker:
         if self._allowed is not None:
             scores[~self._allowed[: len(scores)]] = -np.inf
         token = host_sampler.sample(scores, self._how, draw)
-        if self._matcher:
-            self._matcher.accept(max(token, 0))
+        if self.matcher:
+            self.matcher.accept(max(token, 0))
         if token == FAILED:
             raise RequestError("the grammar allows none of the model's tokens here. Simplify the schema or regex.")
         if self._how.penalised:

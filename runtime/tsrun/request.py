@@ -55,6 +55,7 @@ class Options(TypedDict, total=False):
     parallel_tool_calls: bool | None
     template_options: dict[str, Any] | None
     prefix_cache: bool | None
+    speculate: bool | None
 
 
 def _is_chat(prompt: Any) -> bool:
@@ -71,15 +72,16 @@ def integers(values: Any, what: str) -> list[int]:
 def _given(options: Options) -> dict[str, Any]:
     if unknown := sorted(set(options) - set(Options.__annotations__)):
         raise RequestError(f"{unknown[0]} is not an option. The options are {', '.join(Options.__annotations__)}.")
-    for name in ("ignore_eos", "parallel_tool_calls", "prefix_cache"):
+    for name in ("ignore_eos", "parallel_tool_calls", "prefix_cache", "speculate"):
         if options.get(name) not in (None, True, False):
             raise RequestError(f"{name} is not a boolean; give true or false.")
     return {name: value for name, value in options.items() if value is not None}
 
 
 class Intake:
-    def __init__(self, info: ModelInfo, tokenizer: Tokenizer, device: Device, prefix_cache: bool) -> None:
-        self._info, self._tokenizer, self._device, self._prefix_cache = info, tokenizer, device, prefix_cache
+    def __init__(self, info: ModelInfo, tokenizer: Tokenizer, device: Device, **defaults: bool) -> None:
+        """`defaults` are those of `prefix_cache` and `speculate`."""
+        self._info, self._tokenizer, self._device, self._defaults = info, tokenizer, device, defaults
         self.context = min(info["max_context"], device.page_capacity * device.plan["page_tokens"])
 
     @cached_property
@@ -136,6 +138,8 @@ class Intake:
         parser, matcher, markers = self._structure(text if chat else None, offered, given)
         if matcher or given.get("logit_bias") or "logprobs" in given:
             self._pick_on_host(sequence, given, matcher)
+        if sequence.sampling.penalised and not self._device.penalises_drafts:
+            sequence.speculate = False
         decode = partial(self._tokenizer.decode, keep=markers)
         return Reply(sequence, TextStream(decode, [] if chat else sequence.prompt, stops), parser)
 
@@ -160,10 +164,10 @@ class Intake:
         if max_tokens < 1:
             raise RequestError(f"max_tokens is {max_tokens}; give 1 or more.")
         stop_ids = () if given.get("ignore_eos") else frozenset(self._info["eos_ids"])
-        # Cached keys may come from other kernels, and even their rounding would change what a seed draws.
+        # Cached keys and drafts go through other kernels, and even their rounding would change what a seed draws.
         repeatable = "seed" in given and sampling.temperature >= GREEDY_BELOW
-        prefix_cache = given.get("prefix_cache", self._prefix_cache and not repeatable)
-        return scheduler.Sequence(ids, min(max_tokens, room), sampling, stop_ids, random.Random(seed), prefix_cache)
+        shortcuts = {name: given.get(name, default and not repeatable) for name, default in self._defaults.items()}
+        return scheduler.Sequence(ids, min(max_tokens, room), sampling, stop_ids, random.Random(seed), **shortcuts)
 
     def _structure(
         self, chat: str | None, offered: Toolset, given: dict[str, Any]

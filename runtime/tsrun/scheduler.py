@@ -14,6 +14,8 @@ from tsrun.step import Output, Step
 
 if TYPE_CHECKING:
     from tsrun.picker import Picker
+    from tsrun.speculation.planner import Speculator
+    from tsrun.speculation.suffixes import Cursor
 
 FinishReason = Literal["stop", "length", "cancelled", "error"]
 
@@ -29,6 +31,7 @@ class Sequence:
     rng: random.Random = field(default_factory=random.Random)
     prefix_cache: bool = True
     picker: "Picker | None" = None  # chooses tokens on the host, in place of the device
+    speculate: bool = False
     generated: list[int] = field(default_factory=list)
     finish_reason: FinishReason | None = None
     error: Error | None = None
@@ -38,9 +41,18 @@ class Sequence:
     requested: int = 0  # samples asked of the device, collected or not
     seat: int = -1  # which of the device's per-sequence sampler states this one uses, while it runs
     lease: Lease = field(default_factory=Lease)
+    draft: list[int] = field(default_factory=list)  # guesses that a step in flight verifies; the counts above omit them
+    cursor: "Cursor | None" = None
 
     def __post_init__(self) -> None:
         self.tokens = list(self.prompt)  # and then the generated ones
+        self._draws: list[int] = []
+
+    def draw(self, index: int) -> int:
+        """The random bits of a generated token, which are the same however many times a step tries for it."""
+        while len(self._draws) <= index:
+            self._draws.append(self.rng.getrandbits(31))
+        return self._draws[index]
 
 
 @dataclass
@@ -49,13 +61,19 @@ class Totals:
     cached_tokens: int = 0
     generated_tokens: int = 0
     preemptions: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
 
 
 @dataclass
 class Batch:
     step: Step
-    sampled: list[Sequence] = field(default_factory=list)  # the sequence behind each output
+    sampled: dict[Sequence, range] = field(default_factory=dict)  # its outputs: one, and one for each drafted token
     seated: list[Sequence] = field(default_factory=list)  # those that start or resume with this step
+
+    @property
+    def drafted(self) -> int:
+        return len(self.step.outputs) - len(self.sampled)
 
 
 class Scheduler:
@@ -66,22 +84,34 @@ class Scheduler:
         self.running: list[Sequence] = []  # oldest first
         self.changed: list[Sequence] = []  # those with a new token or a finish reason; the engine empties it
         self.totals = Totals()
+        self.speculator: Speculator | None = None
         self._free_seats = list(range(max_sequences))
+        self._most_outputs = min(max_sequences, max_tokens)
 
     def plan(self, settled: bool) -> Batch:
         """The next step, which may be empty: a token for each stream, then chunks of prompts in order of arrival.
 
-        `settled` says that no step is in flight.
+        `settled` says that no step is in flight. A step with drafts is in flight alone, as it starts from the last
+        token, and nothing says beforehand where it ends.
         """
         batch = Batch(Step(self.pool.page_tokens))
-        if not self._make_room(settled):
+        if any(sequence.draft for sequence in self.running) or not self._make_room(settled):
             return batch
-        reading = []
+        reading, streams = [], []
         for sequence in self.running:
             if len(sequence.tokens) > sequence.computed + 1:
                 reading.append(sequence)
             elif sequence.requested < sequence.max_tokens:
-                self._schedule(batch, sequence, 1)
+                streams.append(sequence)
+        if self.speculator and not (reading or self.waiting):
+            drafts = self.speculator.propose(streams, self._most_outputs - len(streams))
+            if drafts and not settled:
+                return batch
+            for sequence, draft in drafts.items():
+                if self.pool.grow(sequence.lease, sequence.computed + 1 + len(draft)):
+                    sequence.draft = draft
+        for sequence in streams:
+            self._schedule(batch, sequence, 1)
         limit = self.shared_tokens if batch.sampled else self.max_tokens
         while (room := limit - len(batch.step.tokens)) > 0 and (reading or self._admit(batch)):
             self._schedule(batch, reading.pop(0) if reading else batch.seated[-1], room)
@@ -122,15 +152,28 @@ class Scheduler:
     def _schedule(self, batch: Batch, sequence: Sequence, most: int) -> None:
         start = sequence.computed
         tokens = sequence.tokens[start : start + most] or [~sequence.seat]
-        row = batch.step.add(tokens, start, sequence.lease.pages)
+        row = batch.step.add(tokens + sequence.draft, start, sequence.lease.pages) + len(tokens) - 1
         sequence.computed += len(tokens)
         if sequence.computed >= len(sequence.tokens):
-            draw = sequence.rng.getrandbits(31)
-            batch.step.outputs.append(Output(row + len(tokens) - 1, sequence.seat, sequence.sampling, draw))
+            outputs, first = batch.step.outputs, len(batch.step.outputs)
+            for ahead in range(1 + len(sequence.draft)):
+                outputs.append(
+                    Output(row + ahead, sequence.seat, sequence.sampling, sequence.draw(sequence.requested + ahead))
+                )
             sequence.requested += 1
-            batch.sampled.append(sequence)
+            batch.sampled[sequence] = range(first, len(outputs))
+            self.totals.drafted_tokens += len(sequence.draft)
 
-    def record(self, sequence: Sequence, token: int) -> None:
+    def record(self, sequence: Sequence, token: int) -> bool:
+        """Takes a sequence's next token, and says whether it was the drafted one, so that the next output counts too.
+
+        The keys and values of wrong guesses lie past `computed`, where the next step overwrites them.
+        """
+        if accepted := sequence.draft[:1] == [token]:
+            sequence.computed += 1
+            sequence.requested += 1
+            self.totals.accepted_tokens += 1
+        sequence.draft = sequence.draft[1:] if accepted else []
         if sequence.prefix_cache:
             sequence.sound, size = len(sequence.tokens), self.pool.page_tokens
             if sequence.sound // size > len(sequence.lease.nodes):
@@ -144,6 +187,7 @@ class Scheduler:
             self.finish(sequence, "length")
         else:
             self.changed.append(sequence)
+        return accepted and not sequence.finish_reason
 
     def finish(self, sequence: Sequence, reason: FinishReason, error: Error | None = None) -> None:
         if sequence.finish_reason:
@@ -152,6 +196,8 @@ class Scheduler:
             self.waiting.remove(sequence)
         else:
             self._unseat(sequence)
+        if self.speculator:
+            self.speculator.remember(sequence)
         sequence.error, sequence.finish_reason = error, reason  # readers look at the reason first, with no lock
         self.changed.append(sequence)
 

@@ -7,6 +7,7 @@ import pytest
 
 from tsrun.pages import PagePool
 from tsrun.scheduler import Scheduler, Sequence
+from tsrun.speculation.planner import Speculator
 
 PAGE = 4
 
@@ -19,6 +20,7 @@ class Machine:
     def __init__(self, capacity=20, most_idle=20, host_slots=0, depth=1):
         self.pool, self.depth = PagePool(PAGE, capacity, most_idle, host_slots), depth
         self.scheduler = Scheduler(self.pool, max_tokens=16, shared_tokens=8, max_sequences=4)
+        self.scheduler.speculator = Speculator((0.01, 0.01))
         self.memory, self.feed, self.in_flight, self.steps, self.restored = {}, {}, deque(), [], 0
 
     def compute(self, step):
@@ -38,16 +40,20 @@ class Machine:
                     self.memory[page][place] = prefixes[row] = (*prefix, self.feed[~token] if token < 0 else token)
                 assert slots[position // PAGE][position % PAGE][:-1] == prefix
                 prefix = slots[position // PAGE][position % PAGE]
-        self.feed |= {output.seat: following(prefixes[output.row]) for output in step.outputs}
-        return [self.feed[output.seat] for output in step.outputs]
+        tokens = [following(prefixes[output.row]) for output in step.outputs]
+        self.feed |= {output.seat: token for output, token in zip(step.outputs, tokens, strict=True)}
+        assert len(tokens) <= 4
+        return tokens
 
     def advance(self):
         while len(self.in_flight) < self.depth and (batch := self.scheduler.plan(not self.in_flight)).step.tokens:
             self.steps.append(batch.step)
-            self.in_flight.append(list(zip(batch.sampled, self.compute(batch.step), strict=True)))
-        for sequence, token in self.in_flight.popleft():
-            if not sequence.finish_reason:
-                self.scheduler.record(sequence, token)
+            self.in_flight.append((batch.sampled, self.compute(batch.step)))
+        sampled, tokens = self.in_flight.popleft()
+        for sequence, outputs in sampled.items():
+            for index in outputs:
+                if sequence.finish_reason or not self.scheduler.record(sequence, tokens[index]):
+                    break
 
     def run(self, prompt, count=1, **options):
         self.scheduler.waiting.append(sequence := Sequence(prompt, count, **options))
@@ -58,7 +64,7 @@ class Machine:
 
 @pytest.mark.parametrize("depth", [1, 2])
 def test_random_loads_get_their_own_tokens_and_leak_no_page(depth):
-    rng, preemptions, restored, cached = random.Random(0), 0, 0, 0
+    rng, preemptions, restored, cached, drafted, accepted = random.Random(0), 0, 0, 0, 0, 0
     for _ in range(80):
         machine = Machine(rng.choice([15, 16, 24, 60]), rng.choice([0, 5, 60]), rng.choice([0, 1, 6, 40]), depth)
         scheduler, sequences = machine.scheduler, []
@@ -66,7 +72,8 @@ def test_random_loads_get_their_own_tokens_and_leak_no_page(depth):
             if len(sequences) < 25 and rng.random() < 0.3:
                 start = rng.choice(sequences).tokens[: rng.randint(0, 50)] if sequences else []
                 prompt = (start + rng.choices(range(3), k=rng.randint(0, 12)))[:40] or [1]
-                sequences.append(Sequence(prompt, rng.randint(1, 20), stop_ids={9}, prefix_cache=rng.random() < 0.9))
+                options = {"prefix_cache": rng.random() < 0.9, "speculate": rng.random() < 0.7}
+                sequences.append(Sequence(prompt, rng.randint(1, 20), stop_ids={9}, **options))
                 scheduler.waiting.append(sequences[-1])
             if scheduler.waiting or scheduler.running:
                 machine.advance()
@@ -80,7 +87,8 @@ def test_random_loads_get_their_own_tokens_and_leak_no_page(depth):
         assert all(len(step.tokens) <= 16 for step in machine.steps)
         preemptions, restored = preemptions + scheduler.totals.preemptions, restored + machine.restored
         cached += scheduler.totals.cached_tokens
-    assert min(preemptions, restored, cached) > 20
+        drafted, accepted = drafted + scheduler.totals.drafted_tokens, accepted + scheduler.totals.accepted_tokens
+    assert min(preemptions, restored, cached, accepted, drafted - accepted) > 20
 
 
 def test_a_next_turn_computes_only_its_new_tokens():

@@ -85,7 +85,7 @@ class Family:
         self.read = self.members.__getitem__
         self.tokenizer = Tokenizer(self)
         device = SimpleNamespace(page_capacity=9999, plan={"page_tokens": 1}, seen_in=lambda prompt: None)
-        self.intake = Intake(self.manifest["model"], self.tokenizer, device, True)
+        self.intake = Intake(self.manifest["model"], self.tokenizer, device)
         self.options = {"tools": TOOLS, "template_options": {"enable_thinking": self.thinks}}
 
     def __contains__(self, member):
@@ -202,7 +202,7 @@ def test_an_object_gets_other_properties_only_if_its_schema_asks():
         {"properties": {"a": {"const": 1}}, "required": ["a"]},
     )
     for extra, allowed in (({}, "}"), ({"additionalProperties": True}, ",}"), ({"required": ["a", "b"]}, ",")):
-        matcher = family.intake.reply(QUESTION, {"json_schema": schema | extra}).sequence.picker._matcher
+        matcher = family.intake.reply(QUESTION, {"json_schema": schema | extra}).sequence.picker.matcher
         for token in family.tokenizer.encode('{"a": 1', add_special_tokens=False):
             matcher.accept(token)
         assert family.tokenizer.decode(np.flatnonzero(matcher.allowed()).tolist()) == allowed

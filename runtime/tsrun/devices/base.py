@@ -19,6 +19,8 @@ class Device(ABC):
     page_capacity: int
     idle_pages: int  # pages that may be kept only for the prefix cache
     host_pages = 0  # pages that host memory takes when the device evicts them
+    draft_costs = (0.08, 0.05)  # shares of a step that any draft adds and that each of its tokens adds, until measured
+    penalises_drafts = True  # whether a row's penalties count the drafted tokens before it
 
     def __init__(self, plan: Plan, model: ModelInfo) -> None:
         self.plan = plan
@@ -54,7 +56,10 @@ class Device(ABC):
 
     @abstractmethod
     def submit(self, step: Step) -> Callable[[], list[int]]:
-        """Starts a step. The result waits for it and gives the token sampled for each output."""
+        """Starts a step. The result waits for it and gives the token sampled for each output.
+
+        Neighbouring outputs with one seat verify a draft. Those after a wrong guess mean nothing, and leave no trace.
+        """
 
     @abstractmethod
     def logits(self, step: Step) -> NDArray[np.float32]:

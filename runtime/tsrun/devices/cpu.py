@@ -16,7 +16,6 @@ from tsrun.devices import host_sampler
 from tsrun.devices.base import Device
 from tsrun.devices.weights import read_weight
 from tsrun.errors import RequestError
-from tsrun.sampling import FAILED
 from tsrun.schema import Bucket, TargetEntry
 from tsrun.step import Step
 
@@ -150,14 +149,7 @@ class CpuDevice(Device):
         return self._logits[index, : self.sampled_vocabulary]
 
     def submit(self, step: Step) -> Callable[[], list[int]]:
-        tokens = []
-        for output, row in zip(step.outputs, self.logits(step), strict=True):
-            logits, penalised = row[: self.sampled_vocabulary], output.sampling.penalised
-            if penalised:
-                host_sampler.penalise(logits, self._seen[output.seat], output.sampling)
-            tokens.append(host_sampler.sample(logits, output.sampling, output.draw))
-            if penalised and tokens[-1] != FAILED:
-                self._seen[output.seat][tokens[-1]] += 2
+        tokens = host_sampler.sample_step(step, self.logits(step)[:, : self.sampled_vocabulary], self._seen)
         return lambda: tokens
 
     def reset_seen(self, seat: int, prompt: list[int], generated: Sequence[int] = ()) -> None:

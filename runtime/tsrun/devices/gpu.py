@@ -23,6 +23,7 @@ MOST_COMMITTED_AHEAD = 2 << 30
 class GpuDevice(Device):
     depth = 2
     shared_step = 1024
+    draft_costs = (0.3, 0.005)
 
     def __init__(self, artifact: Artifact, target: TargetEntry, driver: Driver, host_cache: int | None = None) -> None:
         self.driver, self._artifact = driver, artifact
@@ -33,6 +34,7 @@ class GpuDevice(Device):
         try:
             super().__init__(artifact.plan(target), artifact.manifest["model"])
             self.host_pages = (HOST_CACHE if host_cache is None else host_cache) // self.plan["page_bytes"]
+            self.penalises_drafts = any(kernel["name"] == "count_drafts" for kernel in self.plan["kernels"].values())
             self._allocate()
         except BaseException:
             self.close()

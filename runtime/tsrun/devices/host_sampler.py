@@ -4,6 +4,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tsrun.sampling import FAILED, GREEDY_BELOW, Sampling
+from tsrun.step import Step
+
+GREEDY = Sampling()
 
 
 def penalise(logits: NDArray[np.float32], seen: NDArray[np.int32], how: Sampling) -> None:
@@ -48,3 +51,18 @@ def sample(logits: NDArray[np.float32], how: Sampling, draw: int) -> int:
     index, point = _pick(np.add.reduceat(weights, np.arange(0, len(weights), block)), draw / 2**31)
     index = index * block + _pick(weights[index * block : (index + 1) * block], point)[0]
     return index if ids is None else int(ids[index])
+
+
+def sample_step(step: Step, logits: NDArray[np.float32], seen: dict[int, NDArray[np.int32]]) -> list[int]:
+    """A token for each output. `seen` is by seat. Rows after a wrong drafted token are only checked for NaN."""
+    tokens: list[int] = []
+    seat, wrong = -1, False
+    for output, row in zip(step.outputs, logits, strict=True):
+        wrong = output.seat == seat and (wrong or step.tokens[output.row] != tokens[-1])
+        seat, how = output.seat, GREEDY if wrong else output.sampling
+        if how.penalised:
+            penalise(row, seen[seat], how)
+        tokens.append(sample(row, how, output.draw))
+        if how.penalised and tokens[-1] != FAILED:
+            seen[seat][tokens[-1]] += 2
+    return tokens

@@ -50,6 +50,8 @@ class Metrics:
             ("prompt_tokens", "Tokens of the prompts that have started.", totals.prompt_tokens),
             ("cached_tokens", "Prompt tokens that the prefix cache supplied.", totals.cached_tokens),
             ("generated_tokens", "Tokens generated.", totals.generated_tokens),
+            ("drafted_tokens", "Guessed tokens that steps verified.", totals.drafted_tokens),
+            ("accepted_tokens", "Guessed tokens that were right.", totals.accepted_tokens),
             ("preemptions", "Times that a request gave up its pages, to resume later.", totals.preemptions),
         ):
             yield CounterMetricFamily(f"tsrun_{name}", meaning, value)

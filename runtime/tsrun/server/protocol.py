@@ -11,7 +11,7 @@ from tsrun.errors import ContextError, Error, RequestError
 from tsrun.request import Options
 from tsrun.sampling import RANGES
 
-SAME_NAME = (*RANGES, "seed", "stop", "ignore_eos", "regex", "prefix_cache")
+SAME_NAME = (*RANGES, "seed", "stop", "ignore_eos", "regex", "prefix_cache", "speculate")
 SAME_NAME_IN_CHAT = ("tools", "tool_choice", "parallel_tool_calls")
 ROLES = ("system", "developer", "user", "assistant", "tool")
 COMPLETION_TOKENS = 16  # OpenAI's default for a plain completion

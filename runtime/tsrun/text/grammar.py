@@ -39,6 +39,14 @@ class Matcher:
     def allowed(self) -> NDArray[np.bool_]:
         return np.unpackbits(np.frombuffer(self._matcher.compute_bitmask(), np.uint8), bitorder="little").view(np.bool_)
 
+    def forced(self) -> list[int]:
+        """The tokens that must come next."""
+        return self._matcher.compute_ff_tokens()
+
+    def allows(self, tokens: list[int]) -> int:
+        """How many of the tokens could come next."""
+        return self._matcher.validate_tokens(tokens)
+
     def accept(self, token: int) -> None:
         self._matcher.consume_token(token)
         self._check()
