@@ -6,8 +6,9 @@ from tscompile.errors import BuildError, CheckpointError
 
 if TYPE_CHECKING:
     from tscompile.driver import build
+    from tscompile.packaging import package
 
-__all__ = ["BuildError", "CheckpointError", "build"]
+__all__ = ["BuildError", "CheckpointError", "build", "package"]
 
 
 def __getattr__(name: str) -> Any:
@@ -16,4 +17,8 @@ def __getattr__(name: str) -> Any:
         from tscompile.driver import build
 
         return build
+    if name == "package":
+        from tscompile.packaging import package
+
+        return package
     raise AttributeError(name)

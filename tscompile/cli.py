@@ -8,6 +8,7 @@ from typer import Typer
 
 from tscompile.commands.build import build
 from tscompile.commands.inspect import inspect
+from tscompile.commands.package import package
 from tscompile.commands.targets import targets
 from tscompile.commands.tune import tune
 from tscompile.commands.verify import verify
@@ -24,6 +25,7 @@ app.command()(targets)
 app.command()(inspect)
 app.command()(verify)
 app.command()(tune)
+app.command()(package)
 
 
 def main() -> None:

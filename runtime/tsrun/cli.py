@@ -139,14 +139,15 @@ def _add_server_options(parser: ArgumentParser) -> None:
         parser.add_argument(name, type=kind, metavar="N", help=f"{meaning}; default: %(default)s")
 
 
-def _parser() -> ArgumentParser:
+def _parser(artifact: str | None) -> ArgumentParser:
     root = ArgumentParser(prog="tsrun", description="Run a model that tscompile built.")
     commands = root.add_subparsers(required=True, metavar="COMMAND")
 
     def command(function: Callable[[Namespace], None]) -> ArgumentParser:
         parser = commands.add_parser(function.__name__, help=function.__doc__, description=function.__doc__)
-        parser.set_defaults(command=function)
-        parser.add_argument("artifact", help="a .tsa file")
+        parser.set_defaults(command=function, artifact=artifact)
+        if artifact is None:
+            parser.add_argument("artifact", help="a .tsa file")
         parser.add_argument("--device", help="cpu, cuda, cuda:N or a target's name; default: the first that runs here")
         parser.add_argument("--threads", type=int, metavar="N", help="for a CPU target; default: one a core")
         parser.add_argument("--no-speculate", dest="speculate", action="store_false", help="verify no guessed tokens")
@@ -169,7 +170,8 @@ def _parser() -> ArgumentParser:
     return root
 
 
-def main() -> None:
+def main(artifact: str | None = None) -> None:
+    """A package gives its own `artifact`, and its commands take none."""
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # numpy would start a thread a core, and tsrun uses no BLAS
-    given = _parser().parse_args()
+    given = _parser(artifact).parse_args()
     console.run(lambda: given.command(given))

@@ -24,6 +24,7 @@ POOL_BYTES = 1 << 18
 MOST_ARGUMENTS = 24  # the pool passes this many words to every kernel
 IDLE_SHARE = 0.1  # of the machine's memory, for pages that only the prefix cache wants
 MAP_NORESERVE = 0x4000
+MFD_CLOEXEC = 1
 _libraries: dict[str, ctypes.CDLL] = {}
 
 
@@ -41,7 +42,10 @@ def _load_library(artifact: Artifact, member: str) -> ctypes.CDLL:
     """Loads code from memory, once a process. The descriptor stays open, as the loader knows a library by its path."""
     code, digest = artifact.read(member), artifact.manifest["sha256"][member]
     if digest not in _libraries:
-        with open(os.memfd_create("tsrun-kernels"), "wb", closefd=False) as file:
+        # The Python of conda-forge, which packages hold, has no os.memfd_create.
+        if (descriptor := ctypes.CDLL(None, use_errno=True).memfd_create(b"tsrun-kernels", MFD_CLOEXEC)) < 0:
+            raise OSError(f"cannot load the kernels: {os.strerror(ctypes.get_errno())}")
+        with open(descriptor, "wb", closefd=False) as file:
             file.write(code)
             file.flush()
             _libraries[digest] = ctypes.CDLL(f"/proc/self/fd/{file.fileno()}")

@@ -25,9 +25,10 @@ LIMITS = LLParserLimits(verbose_errors=False)  # verbose ones quote the reply
 
 
 class Matcher:
-    """One reply's place in its grammar."""
+    """One reply's place in its grammar. The releases of llguidance that run on glibc 2.28 know only one end token."""
 
-    def __init__(self, vocabulary: LLTokenizer, grammar: str) -> None:
+    def __init__(self, vocabulary: LLTokenizer, grammar: str, eos_ids: list[int]) -> None:
+        self._ends, self._end = [token for token in eos_ids if token < vocabulary.vocab_size], vocabulary.eos_token
         self._matcher = LLMatcher(vocabulary, grammar, log_level=0, limits=LIMITS)
         self._check()
 
@@ -37,7 +38,9 @@ class Matcher:
             raise RequestError(f"the schema, regex or tools cannot be enforced: {cause}. Mend or simplify them.")
 
     def allowed(self) -> NDArray[np.bool_]:
-        return np.unpackbits(np.frombuffer(self._matcher.compute_bitmask(), np.uint8), bitorder="little").view(np.bool_)
+        mask = np.unpackbits(np.frombuffer(self._matcher.compute_bitmask(), np.uint8), bitorder="little").view(np.bool_)
+        mask[self._ends] = mask[self._end]
+        return mask
 
     def forced(self) -> list[int]:
         """The tokens that must come next."""
@@ -48,7 +51,7 @@ class Matcher:
         return self._matcher.validate_tokens(tokens)
 
     def accept(self, token: int) -> None:
-        self._matcher.consume_token(token)
+        self._matcher.consume_token(self._end if token in self._ends else token)
         self._check()
 
 
@@ -189,4 +192,6 @@ def reply_matcher(
     if thinking != "closed":
         thought = f"{writer.until(END_THINK)} {SPACE}"
         thought = thought if thinking == "open" else f"({writer.literal(THINK)} {thought})?"
-    return Matcher(tokenizer.guidance, "\n".join([f"start: {thought} {_either(answers)}", *writer.rules]))
+    return Matcher(
+        tokenizer.guidance, "\n".join([f"start: {thought} {_either(answers)}", *writer.rules]), tokenizer.eos_ids
+    )

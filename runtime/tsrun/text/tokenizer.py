@@ -76,6 +76,10 @@ class Tokenizer:
     def _special(self) -> set[int]:
         return {number for number, token in self._added_tokens.items() if token.special}
 
+    @property
+    def eos_ids(self) -> list[int]:
+        return self._artifact.manifest["model"]["eos_ids"]
+
     @cached_property
     def guidance(self) -> "LLTokenizer":
         """The vocabulary as llguidance wants it, which also knows each token's bytes."""
@@ -84,7 +88,7 @@ class Tokenizer:
         model, whole = self._artifact.manifest["model"], self.vocabulary.whole()
         size = max(model["sampled_vocabulary"], whole.get_vocab_size())
         try:
-            return LLTokenizer(whole.to_str(), n_vocab=size, eos_token=model["eos_ids"] or None)
+            return LLTokenizer(whole.to_str(), n_vocab=size, eos_token=min(self.eos_ids, default=None))
         except ValueError as error:
             raise RequestError(f"llguidance cannot read this tokenizer: {error}. Ask for plain text.") from None
 

@@ -1,0 +1,227 @@
+"""Packages run under bubblewrap, in a root file system that holds only what the docs ask for."""
+
+import json
+import os
+import re
+import shutil
+import socket
+import subprocess
+import sys
+import tarfile
+import time
+import tomllib
+import urllib.request
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+
+import pytest
+from packaging.requirements import Requirement
+
+import tscompile
+from tscompile.packaging import conda, runtime
+from tscompile.packaging.pins import PINS
+
+ROOT = Path(__file__).parents[2]
+TINY = ROOT / "tests/fixtures/format-1/avx2.tsa"
+EXPECTED = json.loads(TINY.with_name("expected.json").read_bytes())
+ASK = ["generate", EXPECTED["messages"][0]["content"], "--max-tokens=8", "--temperature=0"]
+REPLY = EXPECTED["avx2"]["text"] + "\n"
+SHELL_TOOLS = ("sh", "head", "mkdir", "mktemp", "mv", "rm", "tail", "tar", "uname", "wc")
+TOOLS = ("bwrap", "busybox", "docker-registry", "skopeo", "umoci")
+
+needs_tools = pytest.mark.skipif(
+    not (os.environ.get("CI") or all(map(shutil.which, TOOLS))), reason="needs the programs that .ci/run installs"
+)
+
+
+def run(*command, **options):
+    result = subprocess.run(command, capture_output=True, **options)
+    assert result.returncode == 0, result.stderr
+    return result.stdout.decode()
+
+
+def sandbox(root, *options):
+    return ["bwrap", "--ro-bind", root, "/", "--proc", "/proc", "--dev", "/dev", "--clearenv", *options]
+
+
+def unpack(image, folder):
+    """The image's root file system and its settings."""
+    run("skopeo", "copy", "--src-tls-verify=false", "--dest-oci-accept-uncompressed-layers", image, f"oci:{folder}/o:a")
+    run("umoci", "unpack", "--rootless", "--image", f"{folder}/o:a", folder / "bundle")
+    return folder / "bundle/rootfs", json.loads(run("skopeo", "inspect", "--config", f"oci:{folder}/o:a"))
+
+
+@contextmanager
+def listening(command):
+    """Starts `command(port)`, and gives its address once it accepts connections."""
+    with socket.create_server(("127.0.0.1", 0)) as spare:
+        port = spare.getsockname()[1]
+    with subprocess.Popen(command(port)) as process:
+        try:
+            for _ in range(600):
+                assert process.poll() is None
+                with socket.socket() as probe:
+                    if probe.connect_ex(("127.0.0.1", port)) == 0:
+                        break
+                time.sleep(0.05)
+            yield f"127.0.0.1:{port}"
+        finally:
+            process.kill()
+
+
+@pytest.fixture(scope="module")
+def package(tmp_path_factory):
+    @cache
+    def make(format, artifact=TINY):
+        path = tmp_path_factory.mktemp("package") / f"我的 model.{format}"
+        run(sys.executable, "-m", "tscompile", "package", artifact, "--format", format, "-o", path)
+        return path
+
+    return make
+
+
+def bare_root(root, machine="x86_64"):
+    """glibc 2.28, and a static BusyBox under the names that the script uses."""
+    conda.install(machine, "glibc", root, "lib64/*.so.?", within=f"{machine}-conda-linux-gnu/sysroot")
+    for folder in ("bin", "dev", "home", "proc", "opt"):
+        (root / folder).mkdir()
+    shutil.copy(shutil.which("busybox"), root / "bin")
+    for name in SHELL_TOOLS:
+        (root / "bin" / name).symlink_to("busybox")
+    return root
+
+
+@needs_tools
+def test_an_executable_runs_in_a_bare_root_with_glibc_2_28(package, tmp_path):
+    (home := tmp_path / "home").mkdir()
+    exe, root = package("exe"), bare_root(tmp_path / "root")
+    command = sandbox(root, "--unshare-net", "--ro-bind", exe.parent, "/opt", "--setenv", "HOME", "/home")
+    refused = subprocess.run([*command, f"/opt/{exe.name}", *ASK], capture_output=True, text=True)
+    assert (refused.returncode, "Set TSRUN_CACHE" in refused.stderr) == (1, True)
+    command += ["--bind", home, "/home", "--setenv", "PYTHONHOME", "/opt", f"/opt/{exe.name}"]
+    with ThreadPoolExecutor() as pool:  # first starts that race
+        assert list(pool.map(lambda _: run(*command, *ASK), range(3))) == [REPLY] * 3
+    assert run(*command, "chat", *ASK[2:], input=ASK[1].encode()) == REPLY
+    (unpacked,) = (home / ".cache/tsrun").iterdir()
+    assert not [path for path in unpacked.rglob("*") if re.fullmatch("torch|tvm|triton|tscompile", path.name)]
+    assert exe.stat().st_size - TINY.stat().st_size < 150e6
+    for private in (sys.prefix, str(ROOT), "/tmp/tmp"):
+        assert private.encode() not in exe.read_bytes()
+
+
+@needs_tools
+def test_an_image_serves_after_a_trip_through_a_registry(package, tmp_path):
+    def registry(port):
+        storage = {"filesystem": {"rootdirectory": str(tmp_path / "registry")}}
+        settings = {
+            "version": "0.1",
+            "storage": storage,
+            "log": {"level": "error"},
+            "http": {"addr": f"127.0.0.1:{port}"},
+        }
+        (tmp_path / "registry.yml").write_text(json.dumps(settings))
+        return ["docker-registry", "serve", tmp_path / "registry.yml"]
+
+    with listening(registry) as address:
+        image = f"docker://{address}/team/tiny:v1"
+        run("skopeo", "copy", "--dest-tls-verify=false", "--preserve-digests", f"oci-archive:{package('oci')}", image)
+        root, about = unpack(image, tmp_path)
+    assert (about["architecture"], about["config"]["Cmd"][0]) == ("amd64", "serve")
+    assert (root / "model.tsa").read_bytes() == TINY.read_bytes()
+    command = [*sandbox(root, "--die-with-parent"), *about["config"]["Entrypoint"]]
+    with listening(lambda port: [*command, "serve", "--host=127.0.0.1", f"--port={port}"]) as address:
+
+        def chat(**options):
+            body = {"model": "tiny", "messages": EXPECTED["messages"], "temperature": 0, "max_tokens": 8} | options
+            url, headers = f"http://{address}/v1/chat/completions", {"Content-Type": "application/json"}
+            with urllib.request.urlopen(urllib.request.Request(url, json.dumps(body).encode(), headers)) as response:
+                return json.load(response)["choices"][0]["message"]["content"]
+
+        assert chat() + "\n" == REPLY
+        schema = {"name": "answer", "schema": {"type": "boolean"}}
+        assert json.loads(chat(response_format={"type": "json_schema", "json_schema": schema})) in (True, False)
+
+
+@needs_tools
+def test_images_repeat_and_share_all_but_their_weights(package, tmp_path):
+    again = tscompile.package(shutil.copy(TINY, tmp_path), tmp_path / "again.tar", format="oci")
+    assert again.read_bytes() == package("oci").read_bytes()
+    other = tscompile.package(TINY.with_name("h100.tsa"), tmp_path / "other.tar", format="oci")
+    layers = [
+        json.loads(run("skopeo", "inspect", "--config", name))["rootfs"]["diff_ids"]
+        for name in (f"oci-archive:{again}", f"docker-archive:{other}")
+    ]
+    assert [ours == theirs for ours, theirs in zip(*layers, strict=True)] == [True, True, False]
+    with tarfile.open(again) as archive:
+        assert sum(archive.getmember("blobs/" + layer.replace(":", "/")).size for layer in layers[0][:2]) < 150e6
+
+
+@pytest.mark.slow
+def test_the_runtime_repeats_from_an_empty_cache(package, tmp_path, monkeypatch):
+    earlier = package("exe")
+    monkeypatch.setenv("TSCOMPILE_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    umask = os.umask(0o077)
+    try:
+        assert tscompile.package(TINY, tmp_path / "again", format="exe").read_bytes() == earlier.read_bytes()
+    finally:
+        os.umask(umask)
+
+
+def test_a_truncated_executable_says_so(package, tmp_path):
+    (cut := tmp_path / "cut").write_bytes(package("exe").read_bytes()[:-1])
+    environment = os.environ | {"TSRUN_CACHE": str(tmp_path / "cache")}
+    result = subprocess.run(["sh", cut, *ASK], env=environment, capture_output=True, text=True)
+    assert (result.returncode, result.stderr) == (1, f"error: {cut} is truncated. Copy it again.\n")
+    assert not list((tmp_path / "cache").iterdir())
+
+
+def test_refusals_leave_files_alone(package, tmp_path):
+    (notes := tmp_path / "notes.txt").write_text("mine")
+    (damaged := tmp_path / "damaged.tsa").write_bytes(TINY.read_bytes()[:4096] + b"x" + TINY.read_bytes()[4097:])
+    for artifact, output, options, cause in (
+        (TINY, notes, {}, "cannot write"),
+        (damaged, damaged, {}, "cannot write"),
+        (TINY, tmp_path / "new", {"format": "deb"}, "Choose from: exe, oci"),
+        (TINY, tmp_path / "new", {"machine": "aarch64"}, "no code for aarch64"),
+        (TINY, tmp_path / "new", {"machine": "z80"}, "made for x86_64 and aarch64"),
+        (package("exe"), tmp_path / "new", {}, "already a package"),
+        (damaged, tmp_path / "new", {}, "does not match its hash"),
+    ):
+        with pytest.raises(tscompile.errors.Error, match=cause):
+            tscompile.package(artifact, output, **{"format": "exe"} | options)
+    assert {path.name for path in tmp_path.iterdir()} == {"notes.txt", "damaged.tsa"}
+    assert notes.read_text() == "mine"
+
+
+def test_a_mirror_must_supply_the_pinned_bytes(tmp_path, monkeypatch):
+    monkeypatch.setenv("TSCOMPILE_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setenv("TSCOMPILE_CONDA_CHANNEL", tmp_path.as_uri())
+    with pytest.raises(tscompile.BuildError, match="cannot download"):
+        conda.install("x86_64", "libffi", tmp_path / "root")
+    (file := tmp_path / PINS["x86_64"]["conda"]["libffi"]["file"]).parent.mkdir()
+    file.write_bytes(b"other")
+    with pytest.raises(tscompile.BuildError, match="pinned hash"):
+        conda.install("x86_64", "libffi", tmp_path / "root")
+
+
+def test_the_runtime_has_one_set_of_requirements():
+    whole, alone = (tomllib.loads((f / "pyproject.toml").read_text())["project"] for f in (ROOT, ROOT / "runtime"))
+    lines = (runtime.TSRUN / "requirements.txt").read_text().split()
+    assert {*lines} <= {*whole["dependencies"]}
+    assert whole["version"] == alone["version"]
+    for pins in PINS.values():
+        versions = dict(line.split()[0].lower().replace("_", "-").split("==") for line in pins["wheels"])
+        assert all(versions[wanted.name] in wanted.specifier for wanted in map(Requirement, lines))
+
+
+@pytest.mark.slow
+def test_the_runtime_installs_alone(tmp_path):
+    shutil.copytree(ROOT / "runtime", tmp_path / "runtime")
+    environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    run(sys.executable, "-m", "venv", tmp_path / "venv")
+    run(tmp_path / "venv/bin/pip", "install", "./runtime", cwd=tmp_path, env=environment)
+    assert run(tmp_path / "venv/bin/tsrun", ASK[0], TINY, *ASK[1:], env=environment) == REPLY
+    assert not re.search("torch|tvm|triton", run(tmp_path / "venv/bin/pip", "list", env=environment))
