@@ -23,6 +23,7 @@ log = logging.getLogger("tscompile")
 
 CARD = "README.md"
 FRONT_MATTER = re.compile(r"\s*---\s*\n(.*?)\n---", re.DOTALL)
+CACHED = re.compile(r"/models--([^/]+)/snapshots/([0-9a-f]{40})$")  # a folder in the cache of Hugging Face's client
 LICENCES = ("LICENSE", "LICENSE.txt", "LICENSE.md", "LICENSE-MODEL", "NOTICE")
 TOOLS = ("tscompile", "apache-tvm", "triton", "torch", "ziglang", "tokenizers", "transformers", "onnx")
 
@@ -87,9 +88,11 @@ def describe(location: Location) -> tuple[Origin, dict[str, bytes]]:
     files = [*(folder / name for name in names), *location.fetched, *([weights] if weights else [])]
     if weights and weights.name.endswith(INDEX_SUFFIX):
         files += {weights.parent / shard for shard in indexed_shards(weights).values()}
+    cached = CACHED.search(str(root.absolute()))
+    repository, revision = (cached[1].replace("--", "/"), cached[2]) if cached else (None, None)
     origin = Origin(
-        repository=hub.repository if hub else None,
-        revision=hub.revision if hub else None,
+        repository=hub.repository if hub else repository,
+        revision=hub.revision if hub else revision,
         licence=_declared_licence(root / CARD),
         files=hashes(files, root),
     )

@@ -20,6 +20,8 @@ from tscompile.progress import bar
 from tsrun.artifact import Artifact
 from tsrun.devices import select_targets
 from tsrun.model import Model
+from tsrun.schema import ModelInfo
+from tsrun.text.tokenizer import Tokenizer
 
 SAMPLE = Path(__file__).with_name("sample.txt")
 DECODED = 192  # positions checked one at a time: more than a page, so that they cross a boundary
@@ -126,16 +128,18 @@ def reference_logits(
     return logits[0].float().cpu()
 
 
-def _tokens(model: Model, text: Path | None, count: int) -> list[int]:
-    count = min(count, model.info["max_context"])
-    if not (text or model.tokenizer):
-        return [int(token) for token in np.random.default_rng(0).integers(model.info["vocabulary"], size=count)]
+def sample_tokens(info: ModelInfo, tokenizer: Tokenizer, text: Path | None, count: int) -> list[int]:
+    count = min(count, info["max_context"])
+    if not (text or tokenizer):
+        return [int(token) for token in np.random.default_rng(0).integers(info["vocabulary"], size=count)]
     try:
         content = (text or SAMPLE).read_text("utf-8-sig")
     except UnicodeDecodeError:
         raise BuildError(f"{text} is not UTF-8. Save it as UTF-8.") from None
-    ids = model.tokenizer.encode(content, add_special_tokens=True)
-    return model.tokenize((ids if text else ids * count)[:count])
+    ids = tokenizer.encode(content, add_special_tokens=True)
+    if not ids or max(ids[:count]) >= info["vocabulary"]:
+        raise BuildError(f"{text or SAMPLE} is empty, or has tokens that the model lacks. Give another text.")
+    return (ids if text else ids * count)[:count]
 
 
 def _is_quantized(location: Location) -> bool:
@@ -169,7 +173,7 @@ def verify(
     with model:
         if model.info["random_weights"]:
             raise BuildError(f"{artifact} has random weights. Build it without --random-weights to verify it.")
-        ids, location = _tokens(model, text, tokens), locate(against, revision)
+        ids, location = sample_tokens(model.info, model.tokenizer, text, tokens), locate(against, revision)
         with bar("Running the source model") as report:
             expected = reference_logits(location, ids, lora=lora)
             report(1, 1)

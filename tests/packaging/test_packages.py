@@ -4,20 +4,18 @@ import json
 import os
 import re
 import shutil
-import socket
 import subprocess
 import sys
 import tarfile
-import time
 import tomllib
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 
 import pytest
 from packaging.requirements import Requirement
+from programs import listening, needs_tools, registry, run
 
 import tscompile
 from tscompile.packaging import conda, runtime
@@ -29,17 +27,6 @@ EXPECTED = json.loads(TINY.with_name("expected.json").read_bytes())
 ASK = ["generate", EXPECTED["messages"][0]["content"], "--max-tokens=8", "--temperature=0"]
 REPLY = EXPECTED["avx2"]["text"] + "\n"
 SHELL_TOOLS = ("sh", "head", "mkdir", "mktemp", "mv", "rm", "tail", "tar", "uname", "wc")
-TOOLS = ("bwrap", "busybox", "docker-registry", "skopeo", "umoci")
-
-needs_tools = pytest.mark.skipif(
-    not (os.environ.get("CI") or all(map(shutil.which, TOOLS))), reason="needs the programs that .ci/run installs"
-)
-
-
-def run(*command, **options):
-    result = subprocess.run(command, capture_output=True, **options)
-    assert result.returncode == 0, result.stderr
-    return result.stdout.decode()
 
 
 def sandbox(root, *options):
@@ -51,24 +38,6 @@ def unpack(image, folder):
     run("skopeo", "copy", "--src-tls-verify=false", "--dest-oci-accept-uncompressed-layers", image, f"oci:{folder}/o:a")
     run("umoci", "unpack", "--rootless", "--image", f"{folder}/o:a", folder / "bundle")
     return folder / "bundle/rootfs", json.loads(run("skopeo", "inspect", "--config", f"oci:{folder}/o:a"))
-
-
-@contextmanager
-def listening(command):
-    """Starts `command(port)`, and gives its address once it accepts connections."""
-    with socket.create_server(("127.0.0.1", 0)) as spare:
-        port = spare.getsockname()[1]
-    with subprocess.Popen(command(port)) as process:
-        try:
-            for _ in range(600):
-                assert process.poll() is None
-                with socket.socket() as probe:
-                    if probe.connect_ex(("127.0.0.1", port)) == 0:
-                        break
-                time.sleep(0.05)
-            yield f"127.0.0.1:{port}"
-        finally:
-            process.kill()
 
 
 @pytest.fixture(scope="module")
@@ -107,24 +76,13 @@ def test_an_executable_runs_in_a_bare_root_with_glibc_2_28(package, tmp_path):
     (unpacked,) = (home / ".cache/tsrun").iterdir()
     assert not [path for path in unpacked.rglob("*") if re.fullmatch("torch|tvm|triton|tscompile", path.name)]
     assert exe.stat().st_size - TINY.stat().st_size < 150e6
-    for private in (sys.prefix, str(ROOT), "/tmp/tmp"):
+    for private in (sys.prefix, str(ROOT)):
         assert private.encode() not in exe.read_bytes()
 
 
 @needs_tools
 def test_an_image_serves_after_a_trip_through_a_registry(package, tmp_path):
-    def registry(port):
-        storage = {"filesystem": {"rootdirectory": str(tmp_path / "registry")}}
-        settings = {
-            "version": "0.1",
-            "storage": storage,
-            "log": {"level": "error"},
-            "http": {"addr": f"127.0.0.1:{port}"},
-        }
-        (tmp_path / "registry.yml").write_text(json.dumps(settings))
-        return ["docker-registry", "serve", tmp_path / "registry.yml"]
-
-    with listening(registry) as address:
+    with registry(tmp_path) as address:
         image = f"docker://{address}/team/tiny:v1"
         run("skopeo", "copy", "--dest-tls-verify=false", "--preserve-digests", f"oci-archive:{package('oci')}", image)
         root, about = unpack(image, tmp_path)

@@ -3,14 +3,16 @@
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Option
+from typer import Context, Option
 
 import tscompile
-from tscompile.commands.options import Lora, ModelName, Revision
+from tscompile.commands.options import MODEL, AsJson, Lora, Revision
+from tscompile.commands.recipe import RECIPE_OPTIONS, Locked, Recipe, Update, build_recipe, refuse
 
 
 def build(
-    model: ModelName,
+    context: Context,
+    model: Annotated[str | None, MODEL] = None,
     output: Annotated[Path | None, Option("--output", "-o", help="Default: the model's name, with .tsa.")] = None,
     target: Annotated[list[str] | None, Option(help="See `tscompile targets`. Repeatable. Default: host.")] = None,
     revision: Revision = None,
@@ -29,8 +31,19 @@ def build(
     schedules: Annotated[Path | None, Option(help="A file from `tscompile tune`.")] = None,
     name: Annotated[str | None, Option(help="What clients call the model. Default: its Hub id or folder.")] = None,
     dump_ir: Annotated[Path | None, Option(help="Write the graph after each pass into this folder.")] = None,
+    recipe: Recipe = None,
+    locked: Locked = False,
+    update: Update = False,
+    as_json: AsJson = False,
 ) -> None:
-    """Compile a model into an artifact."""
+    """Compile a model into an artifact, or build all that a recipe lists."""
+    if recipe:
+        refuse(context, {*context.params} - {*RECIPE_OPTIONS, "output"}, "cannot go with --recipe. Leave it out")
+        build_recipe(recipe, output, locked, update, as_json)
+        return
+    refuse(context, RECIPE_OPTIONS, "needs --recipe. Leave it out")
+    if model is None:
+        raise tscompile.BuildError("there is nothing to build. Give a model, or --recipe FILE.")
     optional: dict[str, Any] = {"quant": quant, "kv_dtype": kv_dtype, "bits": bits, "calibration": calibration}
     optional |= {"calibrate": False if no_calibration else None, "revision": revision, "lora": lora}
     if dry_run:

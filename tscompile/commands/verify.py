@@ -7,7 +7,7 @@ from typing import Annotated
 
 from typer import Option
 
-from tscompile.commands.options import ArtifactPath, AsJson, Lora, Revision
+from tscompile.commands.options import TOKENS, ArtifactPath, AsJson, Lora, Revision
 from tsrun import Error
 
 
@@ -17,16 +17,23 @@ def verify(
     revision: Revision = None,
     lora: Lora = None,
     text: Annotated[Path | None, Option(help="A UTF-8 file. Default: a built-in sample, repeated.")] = None,
-    tokens: Annotated[int, Option(min=1, help="The most tokens to compare.")] = 768,
+    tokens: Annotated[int, Option(min=1, help="The most tokens to compare.")] = TOKENS,
     max_kl: Annotated[float | None, Option(help="Fail past this mean KL. Default: by device and format.")] = None,
     emulate: Annotated[bool, Option("--emulate", help="Run on a stand-in for the target's chip (slow).")] = False,
+    weights: Annotated[bool, Option("--weights", help="Evaluate the stored weights; needs no device.")] = False,
     device: Annotated[str | None, Option(help="cpu, cuda, cuda:N or a target's name.")] = None,
     as_json: AsJson = False,
 ) -> None:
     """Compare an artifact's logits with those of transformers in fp32, or of onnxruntime for an ONNX model."""
+    from tscompile.evaluation import verify_weights
     from tscompile.verify import verify as run
 
-    verdict = run(artifact, against, text, tokens, emulate, device, revision, lora)
+    if weights and emulate:
+        raise Error("--weights runs no code, and --emulate runs all of it. Give only one of them.")
+    if weights:
+        verdict = verify_weights(artifact, against, text, tokens, device, revision, lora)
+    else:
+        verdict = run(artifact, against, text, tokens, emulate, device, revision, lora)
     limit, results = verdict.max_kl if max_kl is None else max_kl, verdict.paths
     worst = max(result.mean_kl for result in results.values())
     if as_json:

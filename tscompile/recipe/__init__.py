@@ -1,0 +1,1 @@
+"""`tscompile build --recipe`: a matrix of builds, with pins, gates and packages."""
