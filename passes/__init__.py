@@ -8,6 +8,7 @@ from tscompile.ir.verifier import verify
 from tscompile.passes.arithmetic import choose_arithmetic
 from tscompile.passes.dtypes import assign_dtypes
 from tscompile.passes.fusion import fuse
+from tscompile.passes.half import halve_weights
 from tscompile.passes.kv_layout import Ranges, page_kv
 from tscompile.passes.latents import absorb_latents, page_latents
 from tscompile.passes.memory import plan_memory
@@ -18,7 +19,7 @@ from tscompile.passes.schedule import choose_schedules
 from tscompile.passes.single import mix_in_products, repeat_norms
 from tscompile.passes.states import page_states
 from tscompile.passes.weight_layout import lay_out_weights
-from tscompile.targets import Target
+from tscompile.targets import Provider, Target
 
 Pass = Callable[[Graph], Graph]
 Observer = Callable[[str, Graph], None]
@@ -27,6 +28,7 @@ Observer = Callable[[str, Graph], None]
 def target_passes(target: Target, kv_ranges: Ranges | None = None) -> list[Pass]:
     """These fix the weights and the KV cache, which all buckets share."""
     return [
+        *[partial(halve_weights, target=target)] * isinstance(target, Provider),
         pair_rope,
         tabulate_rope,
         partial(page_latents, target=target, quantized_cache=kv_ranges is not None),

@@ -20,7 +20,7 @@ from tscompile.passes.problems import (
     problem_of,
     thread_columns,
 )
-from tscompile.targets import MAX_SEQUENCES, Cpu, Gpu, Target
+from tscompile.targets import MAX_SEQUENCES, Cpu, Gpu, Provider, Target
 
 
 def register_rows(target: Cpu) -> int:
@@ -153,6 +153,8 @@ def _gpu(problem: Problem, target: Gpu) -> Schedule:
 
 
 def schedule_for(problem: Problem, target: Target) -> Schedule:
+    if isinstance(target, Provider):
+        return Schedule("provider")
     if measured := target.schedules.get(str(problem)):
         return measured
     if isinstance(problem, Matmul) and problem.arithmetic == "expand":

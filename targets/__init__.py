@@ -2,14 +2,15 @@
 
 from tscompile.errors import BuildError
 from tscompile.targets.cpus import CPUS
-from tscompile.targets.description import MAX_SEQUENCES, Cpu, Gpu, Rates, Target, read_schedules
+from tscompile.targets.description import MAX_SEQUENCES, Cpu, Gpu, Provider, Rates, Target, read_schedules
 from tscompile.targets.gpus import GPUS
+from tscompile.targets.providers import ANY_PROVIDER, ASCEND
 from tsrun.devices import processor
 
-__all__ = ["MAX_SEQUENCES", "TARGETS", "Cpu", "Gpu", "Rates", "Target", "find", "host", "read_schedules"]
+__all__ = ["MAX_SEQUENCES", "TARGETS", "Cpu", "Gpu", "Provider", "Rates", "Target", "find", "host", "read_schedules"]
 
 # Fastest first: this is the order in which `host` and `tsrun` try them.
-TARGETS: dict[str, Target] = {target.name: target for target in (*GPUS, *CPUS)}
+TARGETS: dict[str, Target] = {target.name: target for target in (*GPUS, ASCEND, *CPUS, ANY_PROVIDER)}
 
 
 def host() -> Target | None:

@@ -76,6 +76,19 @@ class Gpu(Target):
         return Panels(1, 16)
 
 
+@dataclass(frozen=True, kw_only=True)
+class Provider(Target):
+    """An execution provider of onnxruntime, which chooses its own kernels."""
+
+    backend = "onnx"
+    memory: int = 0  # bytes, if it is known
+    buckets: tuple[int, ...] = (1, 16, 256)
+    page_tokens: int = 128
+
+    def matrix_layout(self, dtype: DType) -> Panels:
+        return Panels()
+
+
 def read_schedules(path: Path) -> dict[str, Schedule]:
     """A file that `tscompile tune` wrote."""
     try:

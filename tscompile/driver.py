@@ -22,11 +22,12 @@ from tscompile.ir.ops import Norm, Route, expect
 from tscompile.ir.printer import show
 from tscompile.ir.types import Weight
 from tscompile.ir.weights import Reader, packed
+from tscompile.passes.half import refusal
 from tscompile.progress import bar
 from tscompile.quant.options import Lossy, Prepared
 from tscompile.quant.store import Store
 from tscompile.report.facts import bucket_facts, target_facts
-from tscompile.targets import MAX_SEQUENCES, Cpu, Gpu, Target
+from tscompile.targets import MAX_SEQUENCES, Cpu, Gpu, Provider, Target
 from tscompile.writer import ArtifactWriter, to_json
 from tsrun.schema import FORMAT_VERSION, Bucket, Fill, KernelEntry, Plan, TargetEntry, WeightEntry
 from tsrun.text.vocabulary import take_apart
@@ -46,6 +47,16 @@ def _dumper(folder: Path | None, first: int) -> passes.Observer | None:
     return dump
 
 
+def _backend(target: Target, source: Source) -> Backend:
+    if isinstance(target, Provider):
+        from tscompile.codegen.onnx import OnnxBackend
+
+        return OnnxBackend(target)
+    if isinstance(target, Cpu):
+        return CpuBackend(target)
+    return GpuBackend(expect(target, Gpu), source.info["sampled_vocabulary"])
+
+
 class Compilation:
     """One target's part of a build."""
 
@@ -53,11 +64,7 @@ class Compilation:
         self, source: Source, model: Prepared, target: Target, fusion_depth: int | None = None, dump: Path | None = None
     ) -> None:
         self.target, self._fusion_depth, self._dump = target, fusion_depth, dump
-        self.backend: Backend = (
-            CpuBackend(target)
-            if isinstance(target, Cpu)
-            else GpuBackend(expect(target, Gpu), source.info["sampled_vocabulary"])
-        )
+        self.backend = _backend(target, source)
         if observe := _dumper(dump, 0):
             observe("model", model.graph)
         self.graph = passes.run(model.graph, passes.target_passes(target, model.kv_ranges), observe)
@@ -226,6 +233,9 @@ def build(
             raise BuildError(f"{option} is {value!r}; give a whole number of at least {least}.")
     chosen = choose_targets(targets)
     lossy = Lossy(quant, bits, kv_dtype, calibration, calibrate)
+    for target in chosen:
+        if isinstance(target, Provider) and (quant or kv_dtype):
+            raise refusal(target, "dequantization", f"Leave out {'--quant' if quant else '--kv-dtype'}.")
     measured = catalogue.read_schedules(Path(schedules)) if schedules else {}
     path = _check_output(Path(output)) if output else None
     source = read_source(model, max_context, random_weights, **reading)

@@ -28,7 +28,17 @@ def _qemu(artifact: Artifact, target: TargetEntry) -> tuple[Device, str]:
     return open_emulated(artifact, target)
 
 
-EMULATORS: dict[str, Emulator] = {"cpu": _qemu}  # by back end; any other is a GPU
+def _cpu_provider(artifact: Artifact, target: TargetEntry) -> tuple[Device, str]:
+    from tsrun.devices.onnx import CPU, OnnxDevice
+
+    executed = (
+        "its ONNX graphs, weights and cache binding, on onnxruntime's CPU provider, which may widen f16 to f32. "
+        "No other provider, nor its compiler, ran"
+    )
+    return OnnxDevice(artifact, target, None, 0, CPU), executed
+
+
+EMULATORS: dict[str, Emulator] = {"cpu": _qemu, "onnx": _cpu_provider}  # by back end; any other is a GPU
 
 
 def emulate(path: PathLike, device: str | None = None) -> tuple[Model, str]:

@@ -12,7 +12,7 @@ from tscompile.ir.types import Weight
 from tscompile.passes.cost import CONTEXT
 from tscompile.quant.options import Lossy
 from tscompile.quant.store import Store
-from tscompile.targets import Gpu
+from tscompile.targets import Gpu, Provider
 from tsrun.devices.base import KV_SHARE
 
 
@@ -79,7 +79,7 @@ def forecast(
                 parameters=source.info["parameters"],
                 target=target.name,
                 memory=target.memory
-                if isinstance(target, Gpu)
+                if isinstance(target, Gpu | Provider) and target.memory
                 else os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGESIZE"),
                 weights=sum(graph.type(name, Weight).bytes for name in graph.constants),
                 activations=max(bucket["arena_bytes"] for bucket in buckets),

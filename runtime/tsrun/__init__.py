@@ -42,6 +42,7 @@ def load(
         undo.callback(opened.close)
         if max_memory is not None:
             opened.limit_memory(max_memory)
+        opened.prepare()
         undo.pop_all()
     from tsrun.model import Model
     from tsrun.text.tokenizer import Tokenizer

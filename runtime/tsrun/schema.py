@@ -8,7 +8,7 @@ TOKENIZER_OUTLINE = "tokenizer/outline.json"
 TOKENIZER_TOKENS = "tokenizer/tokens.json"
 TOKENIZER_MERGES = "tokenizer/merges"
 
-Backend = Literal["cpu", "cuda"]
+Backend = Literal["cpu", "cuda", "onnx"]
 
 # [region, byte offset]. A tensor map adds [rows, columns, row stride in elements].
 Argument = list[Any]
@@ -35,6 +35,7 @@ class ModelInfo(TypedDict):
 class Requirements(TypedDict):
     machine: NotRequired[str]
     features: NotRequired[list[str]]
+    provider: NotRequired[str]
     capability: NotRequired[int]
     driver: NotRequired[int]
 
@@ -120,6 +121,7 @@ class Bucket(TypedDict):
     logits_stride: int
     launches: list[Launch]
     choices: list[Choice]
+    scratch_per_page: NotRequired[int]
 
 
 class Plan(TypedDict):

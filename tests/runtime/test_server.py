@@ -6,10 +6,12 @@ import signal
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Literal
 
 import httpx
+import numpy as np
 import openai
 import pydantic
 import pytest
@@ -209,6 +211,19 @@ def test_a_thousand_streams_of_which_a_tenth_leave(tiny_server, target):
         metrics = server.metrics()
         assert metrics["tsrun_requests_total.length"] + metrics["tsrun_requests_total.cancelled"] == 1000
         assert metrics["tsrun_generated_tokens_total"] < 100 * 4000  # those that left were not run to their ends
+
+
+def test_an_onnx_target_answers_like_a_cpu_target(tiny_server):
+    def complete(prompt):
+        body = {"prompt": prompt, "max_tokens": 3, "temperature": 0, "logprobs": 0, "ignore_eos": True}
+        return server.http.post("v1/completions", json=body).json()["choices"][0]["logprobs"]["token_logprobs"]
+
+    answers = []
+    for target in ("host", "onnx"):
+        with tiny_server(target=target) as server, ThreadPoolExecutor(4) as clients:
+            answers.append([*clients.map(complete, ([9] * 140 + [last] for last in range(8)))])
+            assert server.metrics()["tsrun_cached_tokens_total"] >= 4 * 140
+    np.testing.assert_allclose(*answers, atol=0.01)
 
 
 def test_a_full_queue_refuses_and_recovers(tiny_server):

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 from tscompile.ir.types import DType
 
+F16_MAX, INPUT_LENGTH = 65504.0, 32.0
+
 
 @dataclass(frozen=True)
 class Stored:
@@ -68,4 +70,15 @@ class TransposedBlocks:
         return f"transpose_blocks({self.source})"
 
 
-Constant = Stored | Literal | Stacked | Permuted | Banks | TransposedBlocks
+@dataclass(frozen=True)
+class Converted:
+    """The source in another float type. In f16, a row times an input of `INPUT_LENGTH` must be within range."""
+
+    source: "Constant"
+    dtype: DType
+
+    def __str__(self) -> str:
+        return str(self.source)
+
+
+Constant = Stored | Converted | Literal | Stacked | Permuted | Banks | TransposedBlocks

@@ -13,6 +13,7 @@ Algorithm = Literal[
     "step_attention",
     "route",
     "delta_rule",
+    "provider",  # left to an execution provider
 ]
 
 

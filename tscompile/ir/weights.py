@@ -4,7 +4,19 @@ from collections.abc import Callable, Iterable, Iterator
 
 import torch
 
-from tscompile.ir.constants import Banks, Constant, Literal, Permuted, Stacked, Stored, TransposedBlocks
+from tscompile.errors import BuildError
+from tscompile.ir.constants import (
+    F16_MAX,
+    INPUT_LENGTH,
+    Banks,
+    Constant,
+    Converted,
+    Literal,
+    Permuted,
+    Stacked,
+    Stored,
+    TransposedBlocks,
+)
 from tscompile.ir.quantized import TORCH_DTYPES, Data, Quantized, as_float, rearrange_rows
 from tscompile.ir.types import Weight
 
@@ -30,6 +42,11 @@ def materialise(source: Constant, read: Reader) -> Data:
                 return torch.unflatten(tensor, 0, (-1, len(order)))[:, list(order)].flatten(0, 1)
 
             return rearrange_rows(permute, materialise(inner, read))
+        case Converted(inner, dtype):
+            wide = as_float(materialise(inner, read))
+            if dtype == "f16" and not wide.norm(dim=-1).max() * INPUT_LENGTH < 0.99 * F16_MAX:
+                raise BuildError(f"{inner} has values too large for products in fp16. Build for a CPU or GPU target.")
+            return wide.to(TORCH_DTYPES[dtype])
         case Banks(parts):
             return materialise(Stacked(parts), read)
         case TransposedBlocks(inner, count, dtype):

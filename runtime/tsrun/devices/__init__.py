@@ -27,6 +27,10 @@ def _open_target(
         from tsrun.devices.cpu import CpuDevice
 
         return CpuDevice(artifact, target, threads)
+    if target["backend"] == "onnx":
+        from tsrun.devices.onnx import OnnxDevice
+
+        return OnnxDevice(artifact, target, threads, ordinal)
 
     from tsrun.devices.cuda import CudaDriver
 

@@ -44,6 +44,9 @@ class Device(ABC):
             raise RequestError(f"the memory limit leaves no room for a KV cache. Give more than {least} MiB.")
         self.idle_pages = self.page_capacity = min(self.page_capacity, (memory - fixed) // page)
 
+    def prepare(self) -> None:  # noqa: B027
+        """Ends a load, once the size of the cache is settled."""
+
     def bucket_for(self, step: Step) -> Bucket:
         return next(bucket for bucket in self.plan["buckets"] if bucket["tokens"] >= len(step.tokens))
 

@@ -5,15 +5,14 @@ import math
 import mmap
 import os
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tsrun.artifact import Artifact
-from tsrun.devices import host_sampler
-from tsrun.devices.base import Device
+from tsrun.devices.host_sampled import HostSampled
 from tsrun.devices.weights import read_weight
 from tsrun.errors import RequestError
 from tsrun.schema import Bucket, TargetEntry
@@ -87,8 +86,7 @@ class Cores:
             worker.join()
 
 
-class CpuDevice(Device):
-    depth = 1
+class CpuDevice(HostSampled):
     shared_step = 128
 
     def __init__(
@@ -119,7 +117,6 @@ class CpuDevice(Device):
                 self._regions[region] = cores.reserve(weight["bytes"] + mmap.PAGESIZE)
                 read_weight(artifact, weight, 0, self._regions[region].data)
         self._addresses = {region: cores.address(memory) for region, memory in self._regions.items()}
-        self._seen: dict[int, NDArray[np.int32]] = {}
         self._tables: dict[int, int] = {}
         self._process = os.getpid()
         cores.start(self._addresses["pool"], self.threads)
@@ -146,18 +143,7 @@ class CpuDevice(Device):
         self._regions["step"].data[: len(block)] = block
         self._cores.run(self._table(bucket))
         shape, strides = (len(step.outputs), self.vocabulary), (4 * bucket["logits_stride"], 4)
-        self._logits = np.ndarray(shape, np.float32, self._regions["arena"], bucket["logits_offset"], strides)
-        return self._logits
-
-    def output_logits(self, index: int) -> NDArray[np.float32]:
-        return self._logits[index, : self.sampled_vocabulary]
-
-    def submit(self, step: Step) -> Callable[[], list[int]]:
-        tokens = host_sampler.sample_step(step, self.logits(step)[:, : self.sampled_vocabulary], self._seen)
-        return lambda: tokens
-
-    def reset_seen(self, seat: int, prompt: list[int], generated: Sequence[int] = ()) -> None:
-        self._seen[seat] = self.seen_in(prompt, generated)
+        return np.ndarray(shape, np.float32, self._regions["arena"], bucket["logits_offset"], strides)
 
     def _pages(self) -> NDArray[np.uint8]:
         return self._regions["cache"].reshape(-1, self.plan["page_bytes"])
@@ -174,4 +160,4 @@ class CpuDevice(Device):
     def close(self) -> None:
         self._cores.stop()
         self._regions.clear()
-        self._logits = np.empty((0, 0), np.float32)
+        super().close()
