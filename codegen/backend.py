@@ -12,7 +12,7 @@ from tscompile.passes.cost import predicted_seconds
 from tscompile.passes.memory import scratch_bytes, scratch_name
 from tscompile.passes.problems import problem_of
 from tscompile.targets import MAX_SEQUENCES, Target
-from tsrun.schema import Argument, Bucket, Choice, KernelEntry, Launch
+from tsrun.schema import Argument, Bucket, Choice, KernelEntry, Launch, Requirements
 from tsrun.step import COUNTS, field_offsets
 
 Progress = Callable[[int, int], None]  # done, total
@@ -99,6 +99,10 @@ class Backend(ABC):
             "launches": self.launches(frame),
             "choices": choices,
         }
+
+    def requirements(self, kernels: dict[str, KernelEntry]) -> Requirements:
+        """What a machine needs to run the compiled kernels."""
+        return self.target.requires
 
     @abstractmethod
     def launches(self, frame: Frame) -> list[Launch]: ...

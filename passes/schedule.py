@@ -7,6 +7,7 @@ from tscompile.ir.graph import Graph, Kernel
 from tscompile.ir.ops import expect
 from tscompile.ir.schedule import Schedule
 from tscompile.ir.types import ITEM_BYTES, ceil_div
+from tscompile.passes.fit import adapt
 from tscompile.passes.problems import (
     Attend,
     AttendLatent,
@@ -159,7 +160,9 @@ def schedule_for(problem: Problem, target: Target) -> Schedule:
         return measured
     if isinstance(problem, Matmul) and problem.arithmetic == "expand":
         return schedule_for(problem.unquantized(), target)
-    return _cpu(problem, target) if isinstance(target, Cpu) else _gpu(problem, expect(target, Gpu))
+    if isinstance(target, Gpu):
+        return adapt(_gpu(problem, target), problem, target)
+    return _cpu(problem, expect(target, Cpu))
 
 
 def choose_schedules(graph: Graph, target: Target, tokens: int) -> Graph:

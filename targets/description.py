@@ -63,17 +63,43 @@ class Cpu(Target):
         return Panels(2 * self.lanes, 4 if dtype == "u8" else 2 if self.bf16_dot and dtype == "bf16" else 1)
 
 
+# What kernels may use beyond plain Triton. Each has a portable form; docs/porting.md gives their meanings.
+Feature = Literal["matrix", "dependent_launch", "tensor_maps", "ptx", "sdot4", "fp8", "fp8_fnuz", "fp4"]
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """Bounds on the schedules of a chip on which the rules, which were measured on Hopper, have not run."""
+
+    outputs: int  # the most values of a product that one program sums
+    stages: int  # software pipeline depth
+    warps: int = 16
+    depth: int = 512  # of one turn of a matmul's inner loop
+
+
 @dataclass(frozen=True, kw_only=True)
 class Gpu(Target):
-    backend = "cuda"
+    backend = "cuda"  # also Triton's name for it
+    architecture: int | str  # as Triton names it
+    code: str = "cubin"  # the stage of Triton's output that the driver loads
+    lanes: int = 32  # threads that run in step. A schedule's `warps` counts 32 threads on every chip.
     multiprocessors: int
     memory: int  # bytes
     shared_bytes: int  # for one program
+    features: tuple[Feature, ...] = ()
+    tiling: Tiling | None = None
     buckets: tuple[int, ...] = (1, 16, 64, 256, 1024, 4096)
     page_tokens: int = 128
 
     def matrix_layout(self, dtype: DType) -> Panels:
         return Panels(1, 16)
+
+
+@dataclass(frozen=True, kw_only=True)
+class HipGpu(Gpu):
+    backend = "hip"
+    code: str = "hsaco"
+    lanes: int = 64
 
 
 @dataclass(frozen=True, kw_only=True)

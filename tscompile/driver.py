@@ -13,6 +13,7 @@ from tscompile.codegen.backend import Backend
 from tscompile.codegen.cache import replacing
 from tscompile.codegen.cpu import CpuBackend
 from tscompile.codegen.gpu.backend import GpuBackend
+from tscompile.codegen.gpu.fitting import Fitting
 from tscompile.errors import BuildError
 from tscompile.frontend import PathLike, Source, read_source
 from tscompile.ir import storage
@@ -81,6 +82,19 @@ class Compilation:
         self.page_bytes, self.state_pages = memory.page_bytes, memory.state_pages
         self.facts.append(bucket_facts(self._plain, graph, tokens, self.target))
         return graph
+
+    def fit(self, progress: bool) -> None:
+        """Lowers the buckets again with lighter schedules, until a GPU's compiled kernels fit it."""
+        if not (isinstance(self.target, Gpu) and isinstance(self.backend, GpuBackend)):
+            return
+        fitting = Fitting(self.target)
+        with bar(f"Fitting kernels to {self.target.name}", progress) as report:
+            while changes := fitting.changes(self.backend, report):
+                self.target = replace(self.target, schedules=self.target.schedules | changes)
+                self.backend = GpuBackend(self.target, self.backend.sampled_vocabulary)
+                buckets, self.buckets = self.buckets, []
+                for bucket in buckets:
+                    self.add_bucket(bucket["tokens"])
 
 
 def _fill(graph: Graph, name: str, suffix: str, seed: int) -> Fill:
@@ -160,7 +174,7 @@ def write_artifact(
                 TargetEntry(
                     name=target.name,
                     backend=target.backend,
-                    requires=target.requires,
+                    requires=compilation.backend.requirements(kernels),
                     checked=target.checked,
                     evidence=target.evidence,
                     plan=member,
@@ -254,6 +268,7 @@ def build(
                     compilation.add_bucket(tokens)
                     if tokens >= source.info["max_context"]:
                         break
+                compilation.fit(progress)
             options |= {"calibrated": prepared.calibrated, "max_context": max_context}
             options |= provenance.file_options(calibration=calibration, schedules=schedules)
             if source.tensors and (prepared.calibrated or kv_dtype):

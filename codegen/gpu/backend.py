@@ -1,6 +1,7 @@
 """Lowers a GPU target's buckets to launches, and compiles their kernels side by side."""
 
 import json
+from collections import defaultdict
 from collections.abc import Iterable
 from importlib.metadata import version
 from pathlib import Path
@@ -10,19 +11,22 @@ import joblib
 from tscompile.codegen import cache
 from tscompile.codegen.backend import Backend, Frame, Progress
 from tscompile.codegen.gpu import compiler, programs
+from tscompile.codegen.gpu.porting import port
 from tscompile.codegen.gpu.rendering import Program
 from tscompile.codegen.spec import Spec
+from tscompile.ir.schedule import Schedule
 from tscompile.ir.types import Tensor
 from tscompile.passes.memory import SAMPLER_SCRATCH
-from tscompile.passes.problems import row_limit
+from tscompile.passes.problems import Problem, problem_of, row_limit
 from tscompile.targets import Gpu
-from tsrun.schema import Argument, KernelEntry, Launch
+from tsrun.schema import Argument, KernelEntry, Launch, Requirements
 
 
 def compile_programs(wanted: Iterable[Program], target: Gpu, progress: Progress) -> dict[str, bytes]:
     """What `compiler.compile_kernel` gives for each program, by symbol."""
     context = (version("triton"), Path(compiler.__file__).read_bytes())
-    jobs = {p.symbol: (p.name, p.source, p.signature, p.warps, p.stages, target.requires["capability"]) for p in wanted}
+    chip = compiler.Chip(target.backend, target.architecture, target.lanes, target.code)
+    jobs = {p.symbol: (p.name, p.source, p.signature, p.warps, p.stages, chip) for p in wanted}
     keys = {symbol: cache.digest(context, job) for symbol, job in jobs.items()}
     results = {symbol: entry for symbol, key in keys.items() if (entry := cache.fetch(key))}
     if missing := [symbol for symbol in jobs if symbol not in results]:
@@ -41,6 +45,7 @@ class GpuBackend(Backend):
     def __init__(self, target: Gpu, sampled_vocabulary: int) -> None:
         self.target, self.sampled_vocabulary = target, sampled_vocabulary
         self.programs: dict[str, Program] = {}
+        self.users: dict[tuple[Problem, Schedule], set[str]] = defaultdict(set)  # the symbols that each choice led to
         self._rendered: dict[tuple[Spec, int], list[Program]] = {}
 
     def _launch(self, program: Program, places: dict[str, Argument]) -> Launch:
@@ -58,25 +63,37 @@ class GpuBackend(Backend):
                 places["x_scales"] = places.get(anchor.inputs[0], [])  # they are in the padding of its rows
             key = (spec, row_limit(spec.rows, frame.tokens))
             if key not in self._rendered:
-                self._rendered[key] = programs.render(spec, key[1], self.target)
+                self._rendered[key] = [port(p, self.target) for p in programs.render(spec, key[1], self.target)]
+                choice = (problem_of(graph, node, frame.tokens), spec.schedule)
+                self.users[choice].update(program.symbol for program in self._rendered[key])
             launches += [self._launch(program, places) | {"node": index} for program in self._rendered[key]]
         places = {"count": frame.count("outputs"), "ticket": frame.count("ticket"), "sampling": frame.field("sampling")}
         places |= {name: frame.field(name) for name in ("tokens", "outputs")}
         places |= {"logits": frame.place(graph.result), "scratch": frame.place(SAMPLER_SCRATCH)}
         logits, rows = graph.type(graph.result, Tensor), row_limit("outputs", frame.tokens)
-        return launches + [self._launch(p, places) for p in programs.sampler(logits, self.sampled_vocabulary, rows)]
+        sampler = programs.sampler(logits, self.sampled_vocabulary, rows)
+        return launches + [self._launch(port(program, self.target), places) for program in sampler]
 
     def compile(self, progress: Progress) -> tuple[dict[str, KernelEntry], dict[str, bytes]]:
         compiled = compile_programs(self.programs.values(), self.target, progress)
         kernels: dict[str, KernelEntry] = {}
         members: dict[str, bytes] = {}
+        architecture, suffix = self.target.architecture, self.target.code
+        folder = f"sm_{architecture}" if self.target.backend == "cuda" else architecture
         for symbol, program in self.programs.items():
-            header, _, cubin = compiled[symbol].partition(b"\n")
-            stem = f"code/sm_{self.target.requires['capability']}/{symbol}"
+            header, _, code = compiled[symbol].partition(b"\n")
+            stem = f"code/{folder}/{symbol}"
             kernels[symbol] = json.loads(header)
             kernels[symbol].update(
-                {"name": program.name, "schedule": program.schedule, "code": f"{stem}.cubin", "source": f"{stem}.py"}
+                {"name": program.name, "schedule": program.schedule, "code": f"{stem}.{suffix}", "source": f"{stem}.py"}
             )
             kernels[symbol]["signature"] = list(program.signature.values())
-            members |= {f"{stem}.cubin": cubin, f"{stem}.py": program.source.encode()}
+            members |= {f"{stem}.{suffix}": code, f"{stem}.py": program.source.encode()}
         return kernels, members
+
+    def requirements(self, kernels: dict[str, KernelEntry]) -> Requirements:
+        target, needs = self.target, self.target.requires.copy()
+        needs["driver"] = max(entry.get("driver", 0) for entry in (needs, *kernels.values()))
+        needs["shared"] = min(target.shared_bytes, max(kernel["shared"] for kernel in kernels.values()))
+        needs["multiprocessors"] = target.multiprocessors
+        return needs

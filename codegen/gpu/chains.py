@@ -122,7 +122,7 @@ class SourceTiles(Tiles):
         if kind.dtype == "fp8":  # the tile is whole rows
             step = self.bind(Code(f"tl.max(tl.abs({tile}), 1)[:, None] / {FP8_LARGEST} + 1e-30"))
             place = f"{name}.to(tl.pointer_type(tl.float32)) + row * {kind.stride // 4} + {kind.scale_column // 4}"
-            self.work.append(f"tl.store({place}, {step}, mask=live)")
+            self.work.append(f"tl.store({place}, {step} * FP8_PRODUCT, mask=live)")
             tile = tile * f"(1.0 / {step})"
         self._store(f"{name} + row * {kind.stride} + {self._column(shrink)}", tile, kind.dtype, shrink)
 

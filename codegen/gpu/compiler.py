@@ -1,11 +1,13 @@
-"""Compiles Triton source to a cubin. It runs in worker processes, and needs no GPU."""
+"""Compiles Triton source to machine code. It runs in worker processes, and needs no GPU."""
 
 import importlib.util
 import json
 import os
+import re
+import subprocess
 import tempfile
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 UNALIGNED = ("count", "ticket")  # single words of the step; every other pointer is aligned to 16 bytes
 
@@ -21,10 +23,31 @@ def load_function(source: str, name: str, folder: Path) -> Any:
     return getattr(module, name)
 
 
-def compile_kernel(
-    name: str, source: str, signature: dict[str, str], warps: int, stages: int, capability: int
-) -> bytes:
-    """One line of JSON with what a launch must know, then the cubin."""
+class Chip(NamedTuple):
+    """What Triton needs of a target."""
+
+    backend: str
+    architecture: int | str
+    lanes: int
+    code: str
+
+
+def _usage(kernel: Any, folder: Path) -> dict[str, int]:
+    """The bytes of stack that a thread needs, and for a cubin the first driver of the CUDA release that made it."""
+    if "cubin" not in kernel.asm:
+        stack = re.search(r"private_segment_fixed_size (\d+)", kernel.asm.get("amdgcn", ""))
+        return {"spilled": int(stack[1]) if stack else 0}
+    from triton import knobs
+    from triton.backends.nvidia.compiler import get_ptxas
+
+    (path := folder / "kernel.cubin").write_bytes(kernel.asm["cubin"])
+    usage = subprocess.check_output([knobs.nvidia.cuobjdump.path, "-res-usage", path], text=True)
+    release = get_ptxas(kernel.metadata.target.arch).version
+    return {"spilled": int(re.findall(r"STACK:(\d+)", usage)[0]), "driver": 1000 * int(release.partition(".")[0])}
+
+
+def compile_kernel(name: str, source: str, signature: dict[str, str], warps: int, stages: int, chip: Chip) -> bytes:
+    """One line of JSON with what a launch must know, then the code."""
     with tempfile.TemporaryDirectory() as folder:
         # Line information would put this folder's path into the code.
         os.environ.update(TRITON_INTERPRET="0", TRITON_CACHE_DIR=folder, TRITON_DISABLE_LINE_INFO="1")
@@ -38,11 +61,15 @@ def compile_kernel(
         }
         kernel = triton.compile(
             triton.compiler.ASTSource(load_function(source, name, Path(folder)), signature, attrs=aligned),
-            target=GPUTarget("cuda", capability, 32),
-            options={"num_warps": warps, "num_stages": stages},
+            target=GPUTarget(chip.backend, chip.architecture, chip.lanes),
+            options={
+                "num_warps": max(1, 32 * warps // chip.lanes),
+                "num_stages": stages,
+                "supported_fp8_dtypes": ("fp8e4nv", "fp8e4b8"),  # as storage: the primitives know who can convert them
+            },
         )
         about = kernel.metadata
-        assert about.global_scratch_size == about.profile_scratch_size == 0, "tsrun passes no scratch memory"
+        assert not (getattr(about, "global_scratch_size", 0) or about.profile_scratch_size), "tsrun passes no scratch"
         dtypes = [
             kind[len("tensordesc<") :].split("[")[0].replace("fp8e4nv", "i8").replace("fp", "f")
             for kind in signature.values()
@@ -50,7 +77,9 @@ def compile_kernel(
         ]
         maps = [
             {"dtype": dtype, "box": list(entry["block_size"]), "swizzle": entry["swizzle"]}
-            for dtype, entry in zip(dtypes, about.tensordesc_meta or [], strict=True)
+            for dtype, entry in zip(dtypes, about.tensordesc_meta if dtypes else [], strict=True)
         ]
-        header = {"threads": 32 * about.num_warps, "shared": about.shared, "tensor_maps": maps}
-        return json.dumps(header).encode() + b"\n" + bytes(kernel.asm["cubin"])
+        header = {"threads": chip.lanes * about.num_warps, "shared": about.shared, "tensor_maps": maps}
+        code = kernel.asm[chip.code]
+        ending = code.encode() if isinstance(code, str) else bytes(code)
+        return json.dumps(header | _usage(kernel, Path(folder))).encode() + b"\n" + ending

@@ -1,6 +1,6 @@
 """The JSON members of an artifact, as docs/artifact.md describes them."""
 
-from typing import Any, Literal, NotRequired, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
@@ -8,7 +8,7 @@ TOKENIZER_OUTLINE = "tokenizer/outline.json"
 TOKENIZER_TOKENS = "tokenizer/tokens.json"
 TOKENIZER_MERGES = "tokenizer/merges"
 
-Backend = Literal["cpu", "cuda", "onnx"]
+Backend = str  # cpu, cuda, hip, onnx, or the name of a driver from another package
 
 # [region, byte offset]. A tensor map adds [rows, columns, row stride in elements].
 Argument = list[Any]
@@ -37,7 +37,10 @@ class Requirements(TypedDict):
     features: NotRequired[list[str]]
     provider: NotRequired[str]
     capability: NotRequired[int]
+    architecture: NotRequired[str]
     driver: NotRequired[int]
+    shared: NotRequired[int]  # bytes of shared memory for one program
+    multiprocessors: NotRequired[int]  # what the schedules suit; any number works
 
 
 class TargetEntry(TypedDict):
@@ -97,6 +100,8 @@ class KernelEntry(TypedDict):
     signature: NotRequired[list[str]]
     threads: NotRequired[int]
     shared: NotRequired[int]
+    spilled: NotRequired[int]  # bytes of stack for each thread
+    driver: NotRequired[int]  # the lowest that loads the code
     tensor_maps: NotRequired[list[TensorMap]]
 
 

@@ -64,6 +64,8 @@ def split_parts(data: Data) -> dict[str, torch.Tensor]:
     if not isinstance(data, Quantized):
         return {"": data}
     codes = torch.nn.functional.pad(data.codes, (0, -data.codes.shape[1] % 32))
+    if data.format.element == "fp8":
+        codes = codes.masked_fill(codes == 0x80, 0)  # some GPUs read -0 as NaN
     if data.format.bits == 4:
         nibbles = torch.unflatten(codes, 1, (-1, 2, 4))
         codes = (nibbles[:, :, 0] | nibbles[:, :, 1] << 4).flatten(1)

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import groupby
 from typing import TYPE_CHECKING
 
 from tsrun.artifact import Artifact
@@ -11,11 +14,41 @@ from tsrun.schema import Requirements, TargetEntry
 
 if TYPE_CHECKING:
     from tsrun.devices.base import Device
+    from tsrun.devices.vendor import VendorDriver
 
 
 def cpu_shortfall(requires: Requirements) -> str | None:
     """What this processor lacks, or None."""
     return processor.identify().shortfall(requires)
+
+
+def _driver(backend: str) -> type[VendorDriver]:
+    if backend == "cuda":
+        from tsrun.devices.cuda import CudaDriver
+
+        return CudaDriver
+    if backend == "hip":
+        from tsrun.devices.hip import HipDriver
+
+        return HipDriver
+    from importlib.metadata import entry_points
+
+    for entry in entry_points(group="tsrun.drivers", name=backend):
+        driver: type[VendorDriver] = entry.load()
+        return driver
+    raise HardwareError(f"needs the package that has the driver for {backend}, which is not installed")
+
+
+def _best_first(targets: list[TargetEntry], ordinal: int) -> Iterator[TargetEntry]:
+    """A vendor's GPU targets go by architecture, newest first, then by how near their size is to this GPU's."""
+    for backend, group in groupby(targets, lambda target: target["backend"]):
+        ranked = list(group)
+        if len(ranked) > 1 and all("multiprocessors" in target["requires"] for target in ranked):
+            with suppress(HardwareError):  # opening them will say why
+                found = _driver(backend).multiprocessors(ordinal)
+                ranked.sort(key=lambda target: abs(target["requires"]["multiprocessors"] - found))
+                ranked.sort(key=lambda target: -target["requires"].get("capability", 0))
+        yield from ranked
 
 
 def _open_target(
@@ -32,9 +65,7 @@ def _open_target(
 
         return OnnxDevice(artifact, target, threads, ordinal)
 
-    from tsrun.devices.cuda import CudaDriver
-
-    driver = CudaDriver(ordinal, target["requires"])  # the context starts while numpy is imported
+    driver = _driver(target["backend"])(ordinal, target["requires"])  # the context starts while numpy is imported
     from tsrun.devices.gpu import GpuDevice
 
     return GpuDevice(artifact, target, driver, host_cache)
@@ -59,7 +90,7 @@ def open_device(
     if threads is not None and not (isinstance(threads, int) and 1 <= threads <= 1024):
         raise RequestError(f"threads is {threads!r}; give a whole number from 1 to 1024.")
     causes = []
-    for target in chosen:
+    for target in _best_first(chosen, int(ordinal or 0)):
         try:
             return target, _open_target(artifact, target, threads, int(ordinal or 0), host_cache)
         except HardwareError as error:

@@ -31,7 +31,7 @@ class Driver(Protocol):
         """Host memory that kernels can write, at the same address."""
 
     def reserve(self, size: int) -> int:
-        """Address space, with no memory behind it until `commit`."""
+        """Address space, which need have no memory behind it until `commit`."""
 
     def commit(self, address: int, size: int) -> None:
         """Backs at least the first `size` bytes of a reservation. New memory holds zeros."""

@@ -56,13 +56,18 @@ class GpuDevice(Device):
         self.addresses |= {
             "step": driver.allocate(self.step_bytes),
             "arena": driver.reserve(self.arena_bytes),
-            "cache": driver.reserve(self.page_capacity * plan["page_bytes"]),
             "feed": driver.allocate(4 * (seats + 1)),  # the last token of each seat, and a spare seat for `logits`
             "seen": driver.reserve(4 * seats * self.vocabulary),
             "results": driver.allocate_shared(4 * seats * (self.depth + 1)),
         }
 
+    def _reserve_cache(self) -> None:
+        """As late as it can be, so after `limit_memory`: on some drivers a reservation takes its memory at once."""
+        if "cache" not in self.addresses:
+            self.addresses["cache"] = self.driver.reserve(self.page_capacity * self.plan["page_bytes"])
+
     def record(self, bucket: Bucket) -> Callable[[], None]:
+        self._reserve_cache()
         self.driver.commit(self.addresses["arena"], bucket["arena_bytes"])
         calls = [
             Call(
@@ -115,6 +120,7 @@ class GpuDevice(Device):
     def commit_pages(self, count: int) -> None:
         """Commits as much again, since a filling prefix cache would otherwise make every request wait for it."""
         if count > self._committed_pages:
+            self._reserve_cache()
             size = self.plan["page_bytes"]
             pages = max(count, min(2 * count, count + MOST_COMMITTED_AHEAD // size, self.page_capacity))
             self.driver.commit(self.addresses["cache"], pages * size)

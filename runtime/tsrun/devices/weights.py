@@ -18,7 +18,8 @@ def _noise(dtype: str, mean: float, deviation: float) -> NDArray[np.uint8]:
         return (values.view(np.uint32) >> 16).astype(np.uint16).view(np.uint8)
     if dtype == "fp8":
         bits = (values / 256).astype(np.float16).view(np.uint16)
-        return (bits >> 8 & 128 | bits >> 7 & 127).astype(np.uint8)
+        size = bits >> 7 & 127
+        return np.where(size, bits >> 8 & 128 | size, 0).astype(np.uint8)  # some GPUs read -0 as NaN
     if dtype == "u8":  # codes either side of the mean; two to a byte if they have four bits
         codes = values.round().clip(0, 2 * mean - 1).astype(np.uint8)
         return (codes | np.roll(codes, 1) << 4).astype(np.uint8) if mean == 8 else codes
