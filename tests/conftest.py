@@ -1,4 +1,5 @@
 import os
+from dataclasses import replace
 from functools import cache
 
 os.environ["TRITON_INTERPRET"] = "1"  # before anything imports Triton; kernels are compiled in other processes
@@ -18,6 +19,10 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
 
+def pytest_addoption(parser):
+    parser.addoption("--as-ptx", metavar="TARGET", help="have the H100's tests run an older NVIDIA target's PTX")
+
+
 @pytest.fixture(scope="session")
 def checkpoint(tmp_path_factory):
     """The folder of a model in `tiny.MODELS`. Tests must not change it."""
@@ -34,13 +39,16 @@ def artifact(tmp_path_factory):
 
 
 @pytest.fixture
-def load(artifact):
+def load(artifact, request, monkeypatch):
     """Builds and loads a checkpoint for a target that this machine or qemu has, or for `emulated`; else skips."""
     models = []
 
     def build_and_load(folder, target="host", **options):
         if target == "h100" and not (torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)):
             pytest.skip("needs a Hopper GPU")
+        if target == "h100" and (older := request.config.getoption("--as-ptx")):
+            monkeypatch.setitem(TARGETS, target := older, replace(TARGETS[older], code="ptx"))
+            monkeypatch.setattr("tsrun.devices.cuda.runs_on", lambda built, found: built < found)
         cpu = TARGETS.get(target)
         if isinstance(cpu, Cpu) and not cpu.qemu_cpu and (shortfall := cpu_shortfall(cpu.requires)):
             pytest.skip(shortfall)
