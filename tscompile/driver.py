@@ -167,7 +167,7 @@ def write_artifact(
                 "buckets": compilation.buckets,
             }
             writer.add(graph_member := f"graphs/{target.name}.json", to_json(storage.to_data(graph)))
-            facts = target_facts(graph, target, compilation.facts)
+            facts = target_facts(target, compilation.facts)
             writer.add(report_member := f"reports/{target.name}.json", to_json(facts))
             writer.add(member := f"plans/{target.name}.json", to_json(plan))
             entries.append(

@@ -88,7 +88,7 @@ def describe(location: Location) -> tuple[Origin, dict[str, bytes]]:
     files = [*(folder / name for name in names), *location.fetched, *([weights] if weights else [])]
     if weights and weights.name.endswith(INDEX_SUFFIX):
         files += {weights.parent / shard for shard in indexed_shards(weights).values()}
-    cached = CACHED.search(str(root.absolute()))
+    cached = CACHED.search(str(root.resolve()))
     repository, revision = (cached[1].replace("--", "/"), cached[2]) if cached else (None, None)
     origin = Origin(
         repository=hub.repository if hub else repository,

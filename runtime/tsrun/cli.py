@@ -103,8 +103,12 @@ def serve(given: Namespace) -> None:
 def bench(given: Namespace) -> None:
     """Time prefill and decode on random tokens."""
     from tsrun.bench import bench as measure
+    from tsrun.profiling import profile
 
     with _load(given) as model:
+        if given.profile:
+            print(json.dumps(profile(model)))
+            return
         result = measure(model, given.prompt_tokens, given.gen_tokens, given.batch, given.repeats)
     report = (
         "target {target}, batch {batch}\n"
@@ -167,6 +171,7 @@ def _parser(artifact: str | None) -> ArgumentParser:
     for name, default in (("--prompt-tokens", 512), ("--gen-tokens", 128), ("--batch", 1), ("--repeats", 3)):
         parser.add_argument(name, type=int, default=default, metavar="N", help=f"default: {default}")
     parser.add_argument("--json", action="store_true", help="print JSON")
+    parser.add_argument("--profile", action="store_true", help="time each kernel instead, for `tscompile inspect`")
     return root
 
 

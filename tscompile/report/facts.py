@@ -8,7 +8,6 @@ from typing import Any
 from tscompile.ir.constants import Literal
 from tscompile.ir.graph import Graph, Kernel, MemoryPlan, Node
 from tscompile.ir.ops import expect
-from tscompile.ir.types import Weight
 from tscompile.passes.cost import predicted_seconds
 from tscompile.passes.problems import Problem, problem_of
 from tscompile.targets import Target
@@ -88,10 +87,9 @@ def bucket_facts(plain: Graph, graph: Graph, tokens: int, target: Target) -> dic
     }
 
 
-def target_facts(graph: Graph, target: Target, buckets: list[dict[str, Any]]) -> dict[str, Any]:
+def target_facts(target: Target, buckets: list[dict[str, Any]]) -> dict[str, Any]:
     return {
         "bandwidth": target.rates.bandwidth,
         "operations": target.rates.operations,
-        "values": {name: math.prod(graph.type(name, Weight).shape) for name in graph.constants},
         "buckets": buckets,
     }

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tsrun.errors import RequestError
-from tsrun.schema import Bucket, ModelInfo, Plan
+from tsrun.schema import Bucket, Launch, ModelInfo, Plan
 from tsrun.step import Step, field_offsets
 
 KV_SHARE = 0.9  # of the memory that weights and activations leave
@@ -56,6 +56,10 @@ class Device(ABC):
         seen[prompt] = 1
         np.add.at(seen, np.array(generated, np.intp), 2)
         return seen
+
+    def stopwatch(self, groups: list[list[Launch]]) -> Callable[[], list[float]]:
+        """The result runs launches of the last step again, a group at a time, and gives each group's seconds."""
+        raise RequestError("this target's kernels cannot be timed one by one. Leave out --profile.")
 
     @abstractmethod
     def submit(self, step: Step) -> Callable[[], list[int]]:

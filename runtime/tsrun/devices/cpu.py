@@ -5,6 +5,7 @@ import math
 import mmap
 import os
 import threading
+import time
 from collections.abc import Callable
 from pathlib import Path
 
@@ -15,7 +16,7 @@ from tsrun.artifact import Artifact
 from tsrun.devices.host_sampled import HostSampled
 from tsrun.devices.weights import read_weight
 from tsrun.errors import RequestError
-from tsrun.schema import Bucket, TargetEntry
+from tsrun.schema import Bucket, Launch, TargetEntry
 from tsrun.step import Step
 
 POOL_KERNEL = "pool"
@@ -121,19 +122,31 @@ class CpuDevice(HostSampled):
         self._process = os.getpid()
         cores.start(self._addresses["pool"], self.threads)
 
+    def _write_table(self, launches: list[Launch]) -> int:
+        """The address of launches as the pool reads them: function, argument count, arguments; then zeros."""
+        words: list[int] = []
+        for launch in launches:
+            words += (self._cores.function(launch["kernel"]), len(launch["arguments"]))
+            words += (self._addresses[region] + offset for region, offset in launch["arguments"])
+        table = self._regions[f"table {len(self._regions)}"] = self._cores.reserve(
+            8 * (len(words) + 2 + MOST_ARGUMENTS)
+        )
+        table.view(np.int64)[: len(words)] = words
+        return self._cores.address(table)
+
     def _table(self, bucket: Bucket) -> int:
-        """Where a bucket's launches are, as the pool reads them: function, argument count, arguments; then zeros."""
         if bucket["tokens"] not in self._tables:
-            words: list[int] = []
-            for launch in bucket["launches"]:
-                words += (self._cores.function(launch["kernel"]), len(launch["arguments"]))
-                words += (self._addresses[region] + offset for region, offset in launch["arguments"])
-            table = self._regions[f"table {bucket['tokens']}"] = self._cores.reserve(
-                8 * (len(words) + 2 + MOST_ARGUMENTS)
-            )
-            table.view(np.int64)[: len(words)] = words
-            self._tables[bucket["tokens"]] = self._cores.address(table)
+            self._tables[bucket["tokens"]] = self._write_table(bucket["launches"])
         return self._tables[bucket["tokens"]]
+
+    def stopwatch(self, groups: list[list[Launch]]) -> Callable[[], list[float]]:
+        def seconds(table: int) -> float:
+            start = time.perf_counter()
+            self._cores.run(table)
+            return time.perf_counter() - start
+
+        tables = list(map(self._write_table, groups))
+        return lambda: list(map(seconds, tables))
 
     def logits(self, step: Step) -> NDArray[np.float32]:
         if os.getpid() != self._process:

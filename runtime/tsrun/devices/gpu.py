@@ -10,9 +10,10 @@ from numpy.typing import NDArray
 from tsrun.artifact import Artifact
 from tsrun.devices.base import Device
 from tsrun.devices.driver import Call, Driver, Transfer
+from tsrun.devices.vendor import VendorDriver
 from tsrun.devices.weights import read_weight
 from tsrun.errors import HardwareError
-from tsrun.schema import Bucket, TargetEntry
+from tsrun.schema import Bucket, Launch, TargetEntry
 from tsrun.step import Step
 
 WEIGHT_ALIGNMENT = 512
@@ -69,16 +70,23 @@ class GpuDevice(Device):
     def record(self, bucket: Bucket) -> Callable[[], None]:
         self._reserve_cache()
         self.driver.commit(self.addresses["arena"], bucket["arena_bytes"])
-        calls = [
+        return self.driver.record(self._artifact, self._calls(bucket["launches"]))
+
+    def stopwatch(self, groups: list[list[Launch]]) -> Callable[[], list[float]]:
+        if not isinstance(self.driver, VendorDriver):
+            return super().stopwatch(groups)
+        return self.driver.stopwatch(self._artifact, list(map(self._calls, groups)))
+
+    def _calls(self, launches: list[Launch]) -> list[Call]:
+        return [
             Call(
                 launch["kernel"],
                 self.plan["kernels"][launch["kernel"]],
                 launch["grid"],
                 [(self.addresses[region] + offset, *shape) for region, offset, *shape in launch["arguments"]],
             )
-            for launch in bucket["launches"]
+            for launch in launches
         ]
-        return self.driver.record(self._artifact, calls)
 
     def _launch(self, step: Step, ticket: int) -> Bucket:
         bucket = self._last_bucket = self.bucket_for(step)

@@ -7,8 +7,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
-from ctypes import byref, c_int, c_uint64
+from ctypes import byref, c_float, c_int, c_uint64
 from functools import cached_property, partial
+from itertools import pairwise
 from typing import Any, ClassVar
 
 from tsrun.artifact import Artifact
@@ -19,6 +20,7 @@ from tsrun.schema import Requirements
 STREAM_NON_BLOCKING = 1
 CAPTURE_MODE_RELAXED = 2
 EVENT_DISABLE_TIMING = 2
+EVENT_RECORD_EXTERNAL = 1
 
 STAGING_BYTES = 4 << 20
 UPLOAD_THREADS = 8
@@ -195,8 +197,30 @@ class VendorDriver(ABC):
         return (ctypes.c_char_p * (len(values) + 2))(*values, bytes(8), bytes(8))
 
     def record(self, artifact: Artifact, calls: list[Call]) -> Callable[[], None]:
+        return self._capture(self._launchers(artifact, calls))
+
+    def stopwatch(self, artifact: Artifact, groups: list[list[Call]]) -> Callable[[], list[float]]:
+        """One graph, with an event between the groups. The result runs it, and gives each group's seconds."""
         self._enter()
-        launchers = [self._launcher(call, self._function(artifact, call), call is calls[0]) for call in calls]
+        events = [self._own("EventCreate", 0, release="EventDestroy") for _ in range(len(groups) + 1)]
+        launchers: list[Callable[[], None]] = []
+        for event, calls in zip(events, [[], *groups], strict=True):
+            launchers += self._launchers(artifact, calls)
+            launchers.append(partial(self.api, "EventRecordWithFlags", event, self.stream, EVENT_RECORD_EXTERNAL))
+        replay = self._capture(launchers)
+
+        def measure() -> list[float]:
+            replay()
+            self.api("StreamSynchronize", self.stream)
+            return [self.api.get("EventElapsedTime", *pair, kind=c_float).value / 1e3 for pair in pairwise(events)]
+
+        return measure
+
+    def _launchers(self, artifact: Artifact, calls: list[Call]) -> list[Callable[[], None]]:
+        self._enter()
+        return [self._launcher(call, self._function(artifact, call), call is calls[0]) for call in calls]
+
+    def _capture(self, launchers: list[Callable[[], None]]) -> Callable[[], None]:
         graph = c_uint64()
         self.api("StreamBeginCapture", self.stream, CAPTURE_MODE_RELAXED)
         try:
