@@ -6,10 +6,13 @@
 """
 
 import argparse
+import json
 import random
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
+from itertools import product
 
 import agent_workloads
 from agent_workloads import WORDS, user
@@ -66,6 +69,26 @@ def streams(given):
         report(f"8 streams of free chat, {language}: tokens a second", interleaved(cases, given.rounds))
 
 
+def traces(given):
+    """Prints transcripts for `tscompile draft`, from other seeds than the timed ones and with a short context."""
+
+    def record(model, workload):
+        reply, finished = None, {}
+        with suppress(StopIteration):
+            while request := workload.send(reply):
+                messages, options = request
+                reply = model.generate(messages, **{"temperature": 0} | options)
+                line = {"messages": [*messages, reply.message], "tools": options.get("tools")}
+                finished[messages[0]["content"]] = json.dumps(line, ensure_ascii=False)
+        return finished.values()
+
+    kinds = (partial(agent_workloads.tools, context=400), agent_workloads.extract, agent_workloads.extract)
+    with tsrun.load(given.artifact, threads=given.threads) as model, ThreadPoolExecutor(12) as pool:
+        cases = product(range(100, 100 + given.rounds), given.languages, kinds)
+        for lines in pool.map(partial(record, model), (kind(WORDS[name], model, seed) for seed, name, kind in cases)):
+            print(*lines, sep="\n", flush=True)
+
+
 def verify(given):
     """Steps on the device, each waited for."""
     with tsrun.load(given.artifact) as model:
@@ -104,13 +127,14 @@ def turns(given):
 
 if __name__ == "__main__":
     cases = {name: partial(replies, name) for name in ("tools", "edit", "extract", "chat")}
-    cases |= {case.__name__: case for case in (streams, verify, turns)}
+    cases |= {case.__name__: case for case in (streams, traces, verify, turns)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("artifact")
     parser.add_argument("cases", nargs="+", choices=cases)
     parser.add_argument("--languages", nargs="+", choices=WORDS, default=list(WORDS))
     parser.add_argument("--context", type=int, default=1024, help="for `verify`; default: %(default)s")
     parser.add_argument("--rounds", type=int, default=3, help="default: %(default)s")
+    parser.add_argument("--threads", type=int, help="for `traces`; default: one a core")
     arguments = parser.parse_args()
     for name in arguments.cases:
         cases[name](arguments)

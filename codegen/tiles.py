@@ -44,6 +44,10 @@ class Tiles(ABC):
     def write_cache(self, cache: str, slots: str, tile: Tile, shrink: int) -> None: ...
 
     @abstractmethod
+    def read_cache(self, cache: str, slots: str) -> Tile:
+        """Of a cache whose rows are contiguous."""
+
+    @abstractmethod
     def standardise(self, x: Tile, norm: ops.Norm) -> Tile: ...
 
     @abstractmethod
@@ -116,6 +120,8 @@ class Tiles(ABC):
                 cos, sin = self.unzip(self.read(table, period=self.spec.type(table, Tensor).width))
                 real, imaginary = self.unzip(operand(0))
                 return (self.zip(real * cos - imaginary * sin, real * sin + imaginary * cos),)
+            case ops.Recall():
+                return (self.read_cache(node.outputs[1], node.inputs[0]),)
             case ops.CacheWrite():
                 x, shrink = operand(0), self._shrink(node.inputs[0])
                 for steps in node.inputs[2:]:

@@ -5,12 +5,12 @@ from dataclasses import dataclass, field
 from tscompile.errors import BuildError
 from tscompile.ir import ops
 from tscompile.ir.graph import Builder, Graph, Kernel, Node
-from tscompile.ir.types import State, Tensor
+from tscompile.ir.types import Hidden, State, Tensor
 
 # These need only a tile's own columns, so they can follow whatever computes the tile.
 FOLLOWERS = (ops.Elementwise, ops.Unzip, ops.Rotate, ops.CacheWrite)
 # These read their operands from memory, so they can only begin a chain.
-LEADERS = (ops.Gather, ops.TakeColumns, ops.Norm, ops.Copy, ops.RopeTable, ops.Mix)
+LEADERS = (ops.Gather, ops.TakeColumns, ops.Norm, ops.Copy, ops.RopeTable, ops.Recall, ops.Mix)
 
 
 @dataclass(eq=False)
@@ -127,7 +127,7 @@ def fuse(graph: Graph, tokens: int, depth: int | None) -> Graph:
             for node in group.nodes
             for name in node.outputs
             if name == graph.result
-            or isinstance(graph.types[name], State)
+            or isinstance(graph.types[name], State | Hidden)
             or any(fuser.home[reader.outputs[0]] is not group for reader in graph.readers[name])
         )
         builder.nodes.append(Node(Kernel(tuple(group.nodes)), tuple(read), tuple(written)))

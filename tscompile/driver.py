@@ -14,6 +14,7 @@ from tscompile.codegen.cache import replacing
 from tscompile.codegen.cpu import CpuBackend
 from tscompile.codegen.gpu.backend import GpuBackend
 from tscompile.codegen.gpu.fitting import Fitting
+from tscompile.drafts import NO_DRAFT, Draft, DraftCompilation, read_draft, serving, with_draft
 from tscompile.errors import BuildError
 from tscompile.frontend import PathLike, Source, read_source
 from tscompile.ir import storage
@@ -62,13 +63,20 @@ class Compilation:
     """One target's part of a build."""
 
     def __init__(
-        self, source: Source, model: Prepared, target: Target, fusion_depth: int | None = None, dump: Path | None = None
+        self,
+        source: Source,
+        model: Prepared,
+        target: Target,
+        fusion_depth: int | None = None,
+        dump: Path | None = None,
+        draft: Draft | None = None,
     ) -> None:
         self.target, self._fusion_depth, self._dump = target, fusion_depth, dump
         self.backend = _backend(target, source)
         if observe := _dumper(dump, 0):
             observe("model", model.graph)
         self.graph = passes.run(model.graph, passes.target_passes(target, model.kv_ranges), observe)
+        self.draft = draft and DraftCompilation(draft, self.graph, target)
         self.buckets: list[Bucket] = []
         self.page_bytes = self.state_pages = 0
         self._plain = model.graph
@@ -76,7 +84,11 @@ class Compilation:
 
     def add_bucket(self, tokens: int) -> Graph:
         observe = _dumper(self._dump and self._dump / f"bucket-{tokens}", 1 + len(passes.target_passes(self.target)))
-        graph = passes.run(self.graph, passes.bucket_passes(self.target, tokens, self._fusion_depth), observe)
+        rewrites = passes.bucket_passes(self.target, tokens, self._fusion_depth)
+        if self.draft:
+            graph = self.draft.add_bucket(self.backend, tokens, rewrites, observe)
+        else:
+            graph = passes.run(self.graph, rewrites, observe)
         self.buckets.append(self.backend.lower(graph, tokens))
         memory = expect(graph.memory, MemoryPlan)
         self.page_bytes, self.state_pages = memory.page_bytes, memory.state_pages
@@ -146,8 +158,9 @@ def write_artifact(
             for member, data in members.items():
                 writer.add(member, data)
             weights: dict[str, WeightEntry] = {}
-            for name, constant in graph.constants.items():
-                kind = graph.type(name, Weight)
+            weighted = compilation.draft.with_model if compilation.draft else graph
+            for name, constant in weighted.constants.items():
+                kind = weighted.type(name, Weight)
                 for suffix, part in kind.parts.items():
                     entry = WeightEntry(
                         name=str(constant), type=str(part if suffix else kind), dtype=part.dtype, bytes=part.bytes
@@ -155,7 +168,7 @@ def write_artifact(
                     if source.tensors or isinstance(constant, Literal):
                         entry["member"] = stored.setdefault((constant, kind), f"weights/{len(stored)}") + suffix
                     else:
-                        entry["fill"] = _fill(graph, name, suffix, len(weights))
+                        entry["fill"] = _fill(weighted, name, suffix, len(weights))
                     weights[name + suffix] = entry
             plan: Plan = {
                 "page_tokens": target.page_tokens,
@@ -166,6 +179,8 @@ def write_artifact(
                 "kernels": kernels,
                 "buckets": compilation.buckets,
             }
+            if compilation.draft:
+                plan["draft"] = compilation.draft.entry
             writer.add(graph_member := f"graphs/{target.name}.json", to_json(storage.to_data(graph)))
             facts = target_facts(target, compilation.facts)
             writer.add(report_member := f"reports/{target.name}.json", to_json(facts))
@@ -232,6 +247,7 @@ def build(
     kv_dtype: str | None = None,
     calibration: PathLike | None = None,
     calibrate: bool = True,
+    draft: PathLike | None = None,
     max_context: int | None = None,
     fusion_depth: int | None = None,
     random_weights: bool = False,
@@ -250,20 +266,28 @@ def build(
     for target in chosen:
         if isinstance(target, Provider) and (quant or kv_dtype):
             raise refusal(target, "dequantization", f"Leave out {'--quant' if quant else '--kv-dtype'}.")
+        if isinstance(target, Provider):
+            if draft not in (None, NO_DRAFT):
+                raise refusal(target, "a draft model", "Leave out --draft.")
+            draft = NO_DRAFT
     measured = catalogue.read_schedules(Path(schedules)) if schedules else {}
     path = _check_output(Path(output)) if output else None
-    source = read_source(model, max_context, random_weights, **reading)
+    source = read_source(model, max_context, random_weights, head=draft is None, **reading)
+    drafter = read_draft(draft, source)
     source.info["name"] = name or source.info["name"]
     path = path or _check_output(Path(f"{source.info['name'].rpartition('/')[2]}.tsa"))
     options: dict[str, object] = {"quant": quant, "bits": bits, "kv_dtype": kv_dtype, "fusion_depth": fusion_depth}
     try:
-        with closing(Store(path.parent)) as store:
-            prepared, compilations = lossy.apply(source, store, progress), []
+        with closing(Store(path.parent)) as store, closing(Store(path.parent)) as draft_store:
+            prepared, compilations, second = lossy.apply(serving(source, drafter), store, progress), [], None
+            if drafter:
+                prepared, second = with_draft(prepared, drafter, lossy, draft_store, progress)
+                options["draft"] = drafter.info["name"]
             for target in chosen:
                 if isinstance(target, Gpu):
                     target = replace(target, schedules=target.schedules | measured)
                 dump = Path(dump_ir, target.name) if dump_ir else None
-                compilations.append(compilation := Compilation(source, prepared, target, fusion_depth, dump))
+                compilations.append(compilation := Compilation(source, prepared, target, fusion_depth, dump, second))
                 for tokens in target.buckets:
                     compilation.add_bucket(tokens)
                     if tokens >= source.info["max_context"]:

@@ -3,6 +3,7 @@
 import math
 import os
 from dataclasses import dataclass
+from functools import partial
 
 from tscompile.checkpoint.config import Config, read_config
 from tscompile.checkpoint.lora import Merged
@@ -27,7 +28,8 @@ class Source:
     graph: Graph
     tensors: Tensors | None
     tokenizer: bytes | None
-    locations: dict[str, Location]  # of the model, and of its adapter
+    locations: dict[str, Location]  # of the model, and of its adapter and draft
+    head: Graph | None = None  # its own layer for multi-token prediction
 
 
 def open_tensors(location: Location, config: Config) -> Tensors | None:
@@ -50,7 +52,9 @@ def _read_export(location: Location, max_context: int | None, lora: PathLike | N
     return config, read_onnx(location, config, max_context)
 
 
-def _read_family(location: Location, max_context: int | None, lora: PathLike | None) -> tuple[Config, Architecture]:
+def _read_family(
+    location: Location, max_context: int | None, lora: PathLike | None, head: bool
+) -> tuple[Config, Architecture]:
     config = read_config(location.folder)
     tensors = open_tensors(location, config)
     if tensors and lora:
@@ -58,7 +62,7 @@ def _read_family(location: Location, max_context: int | None, lora: PathLike | N
         tensors = Merged(tensors, adapter, tied=config.flag("tie_word_embeddings", True))
         if tensors.unties:
             config.values = {**config.values, "tie_word_embeddings": False}
-    return config, read_model(config, tensors, max_context)
+    return config, read_model(config, tensors, max_context, head)
 
 
 def read_source(
@@ -67,11 +71,14 @@ def read_source(
     random_weights: bool,
     revision: str | None = None,
     lora: PathLike | None = None,
+    head: bool = False,
 ) -> Source:
     if lora and random_weights:
         raise BuildError("--lora needs the model's weights. Leave out --random-weights.")
     location = locate(model, revision, () if random_weights else MODEL_FILES)
-    config, architecture = (_read_export if location.onnx else _read_family)(location, max_context, lora)
+    config, architecture = (_read_export if location.onnx else partial(_read_family, head=head))(
+        location, max_context, lora
+    )
     graph = architecture.graph
     vocabulary = graph.type(graph.result, Tensor).width
     text = read_text(location.folder, config, vocabulary)
@@ -88,4 +95,4 @@ def read_source(
         "random_weights": random_weights,
     }
     locations = {"model": location} | ({"lora": locate(lora, usual=ADAPTER_FILES)} if lora else {})
-    return Source(info, graph, architecture.tensors, text.tokenizer, locations)
+    return Source(info, graph, architecture.tensors, text.tokenizer, locations, architecture.head)

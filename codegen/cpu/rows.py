@@ -94,6 +94,11 @@ class VectorTiles(Tiles):
         for lane in range(0, lanes_of(tile), run):
             self.memory[cache].store(start + kind.offset(0, 0, lane), tir.shuffle([stored], range(lane, lane + run)))
 
+    def read_cache(self, cache: str, slots: str) -> Expr:
+        kind, slot = self.spec.type(cache, Cache), self.memory[slots].integer(self.row)
+        start = page_offset(self.spec, kind, slot // kind.page) + kind.offset(0, slot % kind.page, self.column)
+        return vectors.read(self.memory[cache], start, self.lanes)
+
     def standardise(self, x: Expr, norm: Norm) -> Expr:
         mean, scale = self.moments
         return (x - mean if norm.centred else x) * scale

@@ -144,11 +144,18 @@ class SourceTiles(Tiles):
     def position(self, index: str) -> Code:
         return Code(f"{self._index(index)}.to(tl.float32)")
 
-    def write_cache(self, cache: str, slots: str, tile: Code, shrink: int) -> None:
+    def _cache_places(self, cache: str, slots: str, shrink: int) -> str:
         kind, slot, column = self.spec.type(cache, Cache), self._index(slots), self._column(shrink)
         page = f"{slot // kind.page}.to(tl.int64) * {self.spec.page_bytes // ITEM_BYTES[kind.dtype]}"
         within = kind.offset(column // kind.head_dim, slot % kind.page, column % kind.head_dim)
-        self._store(f"{cache} + {page} + {within}", tile, kind.dtype, shrink)
+        return f"{cache} + {page} + {within}"
+
+    def write_cache(self, cache: str, slots: str, tile: Code, shrink: int) -> None:
+        self._store(self._cache_places(cache, slots, shrink), tile, self.spec.type(cache, Cache).dtype, shrink)
+
+    def read_cache(self, cache: str, slots: str) -> Code:
+        value = self._load(self.loads, self._cache_places(cache, slots, 1), self._live + self._inside(1))
+        return Code(f"{value}.to(tl.float32)")
 
     def standardise(self, x: Code, norm: Norm) -> Code:
         if norm.centred:

@@ -14,7 +14,8 @@ from tsrun.errors import Error, HardwareError, RequestError
 from tsrun.pages import Lease, PagePool
 from tsrun.sampling import FAILED, Sampling
 from tsrun.scheduler import Batch, Scheduler, Sequence
-from tsrun.speculation.planner import Speculator
+from tsrun.speculation.drafter import Drafter
+from tsrun.speculation.planner import Drafting, Speculator
 from tsrun.step import Output, Step
 
 CLOSED = "the model is closed. Load it again with tsrun.load."
@@ -43,13 +44,15 @@ class Engine:
         plan = device.plan
         self.pool = PagePool(plan["page_tokens"], device.page_capacity, device.idle_pages, device.host_pages)
         self.scheduler = Scheduler(self.pool, plan["buckets"][-1]["tokens"], device.shared_step, plan["max_sequences"])
-        self.speculator = self.scheduler.speculator = Speculator(device.draft_costs)
+        self.speculator = self.scheduler.speculator = Speculator(
+            device.draft_costs, Drafter(plan) if "draft" in plan else None
+        )
         self.on_change: Callable[[list[Sequence]], None] = lambda sequences: None
         self.arrived: deque[Sequence] = deque()
         self.abandoned: deque[Sequence] = deque()
         self.closed: Error | None = None  # what requests fail with from then on
         self.failure: BaseException | None = None  # of the last step
-        self._in_flight: deque[tuple[Callable[[], list[int]], Batch]] = deque()
+        self._in_flight: deque[tuple[Callable[[], list[int]], Drafting, Batch]] = deque()
         self._picking = False  # the last step in flight has logits that the host must read before another starts
         self._lock = _FairLock()
 
@@ -92,9 +95,10 @@ class Engine:
                     break
                 self._submit(batch)
             if self._in_flight:
-                batch = self._collect()
-                streams = len(batch.sampled) * (len(batch.step.tokens) == len(batch.step.outputs))
-                self.speculator.observe(streams, batch.drafted, time.perf_counter() - start)
+                collect, drafting, batch = self._in_flight.popleft()
+                self._collect(collect(), drafting, batch)
+                streams = 0 if drafting and not drafting[0][0].outputs else batch.streams  # not if it caught up
+                self.speculator.observe(streams, batch.drafted, time.perf_counter() - start, bool(drafting))
                 self.failure = None
         except BaseException as cause:
             self.failure = cause
@@ -126,25 +130,26 @@ class Engine:
 
     def _submit(self, batch: Batch) -> None:
         for sequence in batch.seated:
+            self.speculator.restart(sequence)
             if sequence.sampling.penalised:
                 self.device.reset_seen(sequence.seat, sequence.prompt, sequence.generated)
         self._prepare_pages()
-        self._in_flight.append((self.device.submit(batch.step), batch))
+        drafting = self.speculator.start(batch, self.device.submit)
+        self._in_flight.append((self.device.submit(batch.step), drafting, batch))
         for sequence in batch.sampled:
             if sequence.picker:
                 sequence.picker.prepare()  # while the device works
                 self._picking = True
 
-    def _collect(self) -> Batch:
-        collect, batch = self._in_flight.popleft()
+    def _collect(self, tokens: list[int], drafting: Drafting, batch: Batch) -> None:
         if not self._in_flight:
             self._picking = False
-        tokens = collect()
+        self.speculator.resolve(batch, drafting)
         for sequence, outputs in batch.sampled.items():
             if sequence.finish_reason:
                 continue  # the device ran one step past the end
             try:
-                if FAILED in tokens[outputs.start : outputs.stop]:
+                if FAILED in tokens[outputs.start : outputs.stop] + sequence.draft:
                     sequence.sound = 0
                     self.device.clear_pages(sequence.lease.private)
                     raise Error(NOT_FINITE)
@@ -159,7 +164,6 @@ class Engine:
                 raise
             except Error as error:
                 self.scheduler.finish(sequence, "error", error)
-        return batch
 
     def logits(self, tokens: list[int], positions: list[int], stepwise: bool) -> NDArray[np.float32]:
         """Logits at ascending `positions`, in steps as large as they allow, or each in a step of its own."""

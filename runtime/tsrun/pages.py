@@ -20,6 +20,7 @@ class Node:
     key: Key
     page: int
     holders: int = 0
+    drafted: bool = False  # whether a draft model has filled its part of the page
     children: dict[Key, "Node"] = field(default_factory=dict)
     keys: list[Key] = field(default_factory=list)  # of the children, sorted
 

@@ -75,6 +75,11 @@ class Batch:
     def drafted(self) -> int:
         return len(self.step.outputs) - len(self.sampled)
 
+    @property
+    def streams(self) -> int:
+        """The sequences that it continues, or 0 if it also reads a prompt."""
+        return len(self.sampled) * (len(self.step.tokens) == len(self.step.outputs))
+
 
 class Scheduler:
     def __init__(self, pool: PagePool, max_tokens: int, shared_tokens: int, max_sequences: int) -> None:

@@ -129,6 +129,15 @@ class Bucket(TypedDict):
     scratch_per_page: NotRequired[int]
 
 
+class DraftEntry(TypedDict):
+    name: str
+    reads_hidden: bool
+    vocabulary: int
+    max_context: int
+    cost: float  # the weights that its step reads, as a share of the model's
+    buckets: list[Bucket]
+
+
 class Plan(TypedDict):
     page_tokens: int
     page_bytes: int
@@ -137,3 +146,4 @@ class Plan(TypedDict):
     weights: dict[str, WeightEntry]
     kernels: dict[str, KernelEntry]
     buckets: list[Bucket]
+    draft: NotRequired[DraftEntry]

@@ -31,7 +31,7 @@ def field_offsets(tokens: int, max_sequences: int) -> dict[str, int]:
     for name, count in words.items():
         offsets[name] = offset
         offset += -(-count // 4) * 16
-    return offsets
+    return offsets | {"sinks": offset}  # a draft's step has a slot for each output ahead of its page lists
 
 
 @dataclass
@@ -53,6 +53,7 @@ class Step:
     sequences: list[int] = field(default_factory=list)
     pages: list[int] = field(default_factory=list)
     outputs: list[Output] = field(default_factory=list)
+    drafts: bool = False  # whether the draft model runs it
 
     def add(self, tokens: list[int], start: int, pages: list[int]) -> int:
         """Appends the tokens of one sequence from position `start`, and returns the first one's row."""

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from tscompile.checkpoint.config import Config
 from tscompile.checkpoint.tensors import Tensors
+from tscompile.errors import CheckpointError
 from tscompile.families import deepseek, gemma3, gpt2, llama, minimax, phi3, qwen3_moe
 from tscompile.families.blocks import Network
 from tscompile.ir.graph import Graph
@@ -69,9 +70,12 @@ class Architecture:
     graph: Graph
     max_context: int
     tensors: Tensors | None  # the checkpoint's, and those that the family derives from them
+    head: Graph | None = None  # a layer for multi-token prediction
 
 
-def read_model(config: Config, tensors: Tensors | None, max_context: int | None = None) -> Architecture:
+def read_model(
+    config: Config, tensors: Tensors | None, max_context: int | None = None, head: bool = False
+) -> Architecture:
     """With no tensors, the graph's weights have the shapes and the dtype that the configuration implies."""
     class_name, family = config.choice("model_type", FAMILIES)
     if config.get("architectures", []) not in ([], [class_name]):
@@ -81,9 +85,16 @@ def read_model(config: Config, tensors: Tensors | None, max_context: int | None 
         config.refuse("auto_map", f"a checkpoint's own code is never run. If it is a plain {class_name}, remove that")
     config.only(NOT_IMPLEMENTED)
     network = Network(config, tensors, max_context)
+    network.wants_head = head
     graph = network.finish(family(network))
     verify(graph)
+    try:
+        drafter = network.finish(network.build_head()) if network.build_head else None
+    except CheckpointError as error:
+        raise CheckpointError(f"{error} `--draft none` leaves out that layer for multi-token prediction.") from None
     network.check_all_tensors_used()
     if unused := config.unused(INERT):
         log.warning(f"These settings of config.json are not part of {class_name}, and have no effect: {unused}")
-    return Architecture(config.get("model_type"), graph, network.max_context, network.derived if tensors else None)
+    return Architecture(
+        config.get("model_type"), graph, network.max_context, network.derived if tensors else None, drafter
+    )

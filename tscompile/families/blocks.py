@@ -40,6 +40,8 @@ class Network(Builder):
         self.derived = Derived(tensors)  # what the graph reads
         self.asked_context, self.max_context = max_context, 0
         self._formats = assumed_formats(None if tensors else read_settings(config))
+        self.wants_head = False  # a draft head, if the checkpoint has one. A family then sets `build_head`.
+        self.build_head: Callable[[], str] | None = None
         self._claimed: set[str] = set()
         self._reordered: dict[tuple[str, tuple[int, ...]], str] = {}
 
@@ -58,10 +60,12 @@ class Network(Builder):
         names = self.tensors.names if self.tensors else prefixes
         return next((prefix for prefix in prefixes if any(name.startswith(prefix) for name in names)), "")
 
-    def skip(self, pattern: str, what: str) -> None:
-        if names := [name for name in (self.tensors.names if self.tensors else []) if re.fullmatch(pattern, name)]:
-            log.warning(f"Skipped {len(names)} tensors of {what}.")
-            self._claimed.update(names)
+    def skip(self, pattern: str, what: str | None) -> None:
+        """Says so, unless `what` is None."""
+        names = {name for name in (self.tensors.names if self.tensors else []) if re.fullmatch(pattern, name)}
+        if what and (skipped := names - self._claimed):
+            log.warning(f"Skipped {len(skipped)} tensors of {what}.")
+        self._claimed |= names
 
     def claim(self, name: str, shape: tuple[int, ...]) -> Weight:
         self._claimed.add(name)

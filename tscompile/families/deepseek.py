@@ -8,6 +8,7 @@ from functools import cached_property, partial
 from tscompile.families.blocks import Network
 from tscompile.families.decoder import Decoder
 from tscompile.families.experts import Mixture, aligned, read_route
+from tscompile.families.heads import HeadNames, offer_head
 from tscompile.families.rope import read_rope, rope_settings
 from tscompile.ir.ops import DecoupledAttention, Rope, Route
 
@@ -105,21 +106,23 @@ def deepseek_v3(net: Network) -> str:
     config.only({"scoring_func": "sigmoid", "topk_method": "noaux_tc"})
     config.inert("num_nextn_predict_layers", "num_mtp_layers")
     layers = config.integer("num_hidden_layers", 61)
-    net.skip(rf"model\.layers\.({layers}|{layers + 1}|{layers + 2})\..*", "multi-token prediction")
     route, factor = (
         read_route(config, "n_routed_experts", 256, 8, "sigmoid"),
         config.number("routed_scaling_factor", 2.5),
     )
     route = replace(route, normalised=config.flag("norm_topk_prob", True), factor=factor)
     decoder = partial(DeepSeek, net=net, vocabulary=129280, inner=18432, positions=4096, hidden=7168, heads=128)
-    return decoder(
+    model = decoder(
         layers=layers,
         route=_in_groups(net, route, 8, 4, leaders=2),
         bias="gate.e_score_correction_bias",
         expert_inner=2048,
         shared_experts=1,
         dense_layers=3,
-    ).logits("language_model.model.", "model.language_model.")
+    )
+    names = HeadNames(f"model.layers.{layers}", "enorm", "hnorm", "eh_proj", "", "shared_head.norm")
+    offer_head(model, names, layers, rf"model\.layers\.({layers}|{layers + 1}|{layers + 2})\..*")
+    return model.logits("language_model.model.", "model.language_model.")
 
 
 def kimi_k25(net: Network) -> str:

@@ -9,7 +9,7 @@ from typing import TypeVar
 from tscompile.ir.constants import Constant
 from tscompile.ir.ops import Anchor, Op, expect
 from tscompile.ir.schedule import Schedule
-from tscompile.ir.types import Index, Tensor, Type, Weight
+from tscompile.ir.types import Hidden, Index, Tensor, Type, Weight
 
 T = TypeVar("T")
 
@@ -19,6 +19,7 @@ INPUTS = {
     "positions": Index("tokens"),
     "slots": Index("tokens"),
     "outputs": Index("outputs"),
+    "sinks": Index("outputs"),  # the slots in which a draft head keeps its own hidden states
 }
 
 
@@ -132,7 +133,7 @@ class Builder:
 
     def finish(self, result: str) -> Graph:
         """The graph of `result`, without what it does not need."""
-        needed, kept = {result, *INPUTS}, []
+        needed, kept = {result, *INPUTS, *(name for name, kind in self.types.items() if isinstance(kind, Hidden))}, []
         for node in reversed(self.nodes):
             if needed.intersection(node.outputs):
                 kept.append(node)

@@ -305,6 +305,25 @@ class CacheWrite(Op):
 
 
 @dataclass(frozen=True)
+class Keep(CacheWrite):
+    """(x, slots): stores hidden states for a later step of another graph."""
+
+    def infer(self, inputs: tuple[Type, ...]) -> tuple[Type, ...]:
+        require(expect(inputs[0], Tensor).width == self.cache.head_dim, f"{inputs[0]} does not fit {self.cache}")
+        return (self.cache,)
+
+
+@dataclass(frozen=True)
+class Recall(Op):
+    """(slots): the hidden states that were kept there, and the cache that holds them."""
+
+    cache: Cache = field(repr=False)
+
+    def infer(self, inputs: tuple[Type, ...]) -> tuple[Type, ...]:
+        return Tensor(expect(inputs[0], Index).rows, self.cache.head_dim), self.cache
+
+
+@dataclass(frozen=True)
 class PagedAttention(Anchor):
     """(q, keys, values[, their steps]): attention in which each cached head serves a group of query heads."""
 

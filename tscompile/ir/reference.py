@@ -70,7 +70,13 @@ def _route(op: ops.Route, logits: torch.Tensor, *bias: torch.Tensor) -> tuple[to
 
 
 def step_inputs(step: Step) -> dict[str, torch.Tensor]:
-    fields = (step.tokens, step.positions, step.slots, [output.row for output in step.outputs])
+    fields = (
+        step.tokens,
+        step.positions,
+        step.slots,
+        [output.row for output in step.outputs],
+        step.pages[: len(step.outputs)],
+    )
     return {name: torch.tensor(field, dtype=torch.long) for name, field in zip(INPUTS, fields, strict=True)}
 
 

@@ -166,6 +166,15 @@ class Cache:
 
 
 @dataclass(frozen=True)
+class Hidden(Cache):
+    """Each token's last hidden state, for a draft head. All such values name the same place in a page."""
+
+    @staticmethod
+    def of(width: int) -> "Hidden":
+        return Hidden(1, width, 1, round_up(width, 64), "bf16", Panels(1, 64), False, "bf16")
+
+
+@dataclass(frozen=True)
 class State:
     """What one layer of linear attention keeps of a sequence: a block of f32 for each value head, in pages.
 

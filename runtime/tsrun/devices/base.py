@@ -25,11 +25,14 @@ class Device(ABC):
     def __init__(self, plan: Plan, model: ModelInfo) -> None:
         self.plan = plan
         self.vocabulary, self.sampled_vocabulary = model["vocabulary"], model["sampled_vocabulary"]
-        self.arena_bytes = max(bucket["arena_bytes"] for bucket in plan["buckets"])
+        self._draft_buckets = plan["draft"]["buckets"] if "draft" in plan else []
+        self.arena_bytes = max(bucket["arena_bytes"] for bucket in plan["buckets"] + self._draft_buckets)
         self.weight_bytes = sum(weight["bytes"] for weight in plan["weights"].values())
         self.most_pages = plan["max_sequences"] * -(-model["max_context"] // plan["page_tokens"])
         largest = plan["buckets"][-1]["tokens"]
-        self.step_bytes = field_offsets(largest, plan["max_sequences"])["pages"] + 4 * self.most_pages
+        self.step_bytes = field_offsets(largest, plan["max_sequences"])["pages"] + 4 * (
+            self.most_pages + plan["max_sequences"]
+        )
 
     def pages_within(self, memory: int) -> int:
         """How many KV pages fit in `memory` beside the weights and activations."""
@@ -48,7 +51,8 @@ class Device(ABC):
         """Ends a load, once the size of the cache is settled."""
 
     def bucket_for(self, step: Step) -> Bucket:
-        return next(bucket for bucket in self.plan["buckets"] if bucket["tokens"] >= len(step.tokens))
+        buckets = self._draft_buckets if step.drafts else self.plan["buckets"]
+        return next(bucket for bucket in buckets if bucket["tokens"] >= len(step.tokens))
 
     def seen_in(self, prompt: list[int], generated: Sequence[int] = ()) -> NDArray[np.int32]:
         """The state behind penalties: bit 0 marks a token of the prompt, and the other bits count generated ones."""

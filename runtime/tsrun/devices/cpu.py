@@ -135,9 +135,9 @@ class CpuDevice(HostSampled):
         return self._cores.address(table)
 
     def _table(self, bucket: Bucket) -> int:
-        if bucket["tokens"] not in self._tables:
-            self._tables[bucket["tokens"]] = self._write_table(bucket["launches"])
-        return self._tables[bucket["tokens"]]
+        if id(bucket) not in self._tables:
+            self._tables[id(bucket)] = self._write_table(bucket["launches"])
+        return self._tables[id(bucket)]
 
     def stopwatch(self, groups: list[list[Launch]]) -> Callable[[], list[float]]:
         def seconds(table: int) -> float:
@@ -155,7 +155,8 @@ class CpuDevice(HostSampled):
         block = step.encode(bucket["tokens"], self.plan["max_sequences"])
         self._regions["step"].data[: len(block)] = block
         self._cores.run(self._table(bucket))
-        shape, strides = (len(step.outputs), self.vocabulary), (4 * bucket["logits_stride"], 4)
+        stride = bucket["logits_stride"]  # a draft model's vocabulary may have less padding
+        shape, strides = (len(step.outputs), min(self.vocabulary, stride)), (4 * stride, 4)
         return np.ndarray(shape, np.float32, self._regions["arena"], bucket["logits_offset"], strides)
 
     def _pages(self) -> NDArray[np.uint8]:

@@ -17,6 +17,7 @@ from tsrun.schema import Bucket, Launch, TargetEntry
 from tsrun.step import Step
 
 WEIGHT_ALIGNMENT = 512
+TICKETS = 16  # steps whose results may be uncollected, those of a draft model included
 HOST_CACHE = 4 << 30
 MOST_COMMITTED_AHEAD = 2 << 30
 
@@ -57,9 +58,9 @@ class GpuDevice(Device):
         self.addresses |= {
             "step": driver.allocate(self.step_bytes),
             "arena": driver.reserve(self.arena_bytes),
-            "feed": driver.allocate(4 * (seats + 1)),  # the last token of each seat, and a spare seat for `logits`
+            "feed": driver.allocate(4 * (3 * seats + 1)),  # each seat's last token, one for `logits`, and guesses
             "seen": driver.reserve(4 * seats * self.vocabulary),
-            "results": driver.allocate_shared(4 * seats * (self.depth + 1)),
+            "results": driver.allocate_shared(4 * seats * (TICKETS + 1)),
         }
 
     def _reserve_cache(self) -> None:
@@ -90,15 +91,15 @@ class GpuDevice(Device):
 
     def _launch(self, step: Step, ticket: int) -> Bucket:
         bucket = self._last_bucket = self.bucket_for(step)
-        if bucket["tokens"] not in self._graphs:
-            self._graphs[bucket["tokens"]] = self.record(bucket)
+        if id(bucket) not in self._graphs:
+            self._graphs[id(bucket)] = self.record(bucket)
             self._await_weights()
         self.driver.write(self.addresses["step"], step.encode(bucket["tokens"], self.plan["max_sequences"], ticket))
-        self._graphs[bucket["tokens"]]()
+        self._graphs[id(bucket)]()
         return bucket
 
     def submit(self, step: Step) -> Callable[[], list[int]]:
-        ticket = self._ticket = (self._ticket + 1) % self.depth
+        ticket = self._ticket = (self._ticket + 1) % TICKETS
         self._launch(step, ticket)
         wait = self.driver.mark(ticket)
         results = self.addresses["results"] + 4 * ticket * self.plan["max_sequences"]
@@ -110,7 +111,7 @@ class GpuDevice(Device):
         return collect
 
     def logits(self, step: Step) -> NDArray[np.float32]:
-        bucket = self._launch(step, self.depth)
+        bucket = self._launch(step, TICKETS)
         rows, stride = len(step.outputs), bucket["logits_stride"]
         data = self.driver.read(self.addresses["arena"] + bucket["logits_offset"], 4 * rows * stride)
         return np.frombuffer(data, np.float32).reshape(rows, stride)[:, : self.vocabulary]

@@ -17,14 +17,18 @@ class HostSampled(Device):
     def __init__(self, plan: Plan, model: ModelInfo) -> None:
         super().__init__(plan, model)
         self._seen: dict[int, NDArray[np.int32]] = {}
+        self._feed: dict[int, int] = {}  # the last token sampled for each seat
         self._logits: NDArray[np.float32] = np.empty((0, 0), np.float32)
 
     def output_logits(self, index: int) -> NDArray[np.float32]:
         return self._logits[index, :]
 
     def submit(self, step: Step) -> Callable[[], list[int]]:
+        if min(step.tokens) < 0:
+            step.tokens = [self._feed[~token] if token < 0 else token for token in step.tokens]
         self._logits = self.logits(step)[:, : self.sampled_vocabulary]
         tokens = host_sampler.sample_step(step, self._logits, self._seen)
+        self._feed.update((output.seat, max(token, 0)) for output, token in zip(step.outputs, tokens, strict=True))
         return lambda: tokens
 
     def reset_seen(self, seat: int, prompt: list[int], generated: Sequence[int] = ()) -> None:

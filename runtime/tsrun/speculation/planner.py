@@ -1,13 +1,16 @@
 """Decides which guesses a step verifies: those that give the most tokens for the time."""
 
 from collections import Counter, deque
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from tsrun.speculation import suffixes
+from tsrun.speculation.drafter import Drafter
 from tsrun.speculation.rates import CostCurve, HitRates
+from tsrun.step import Step
 
 if TYPE_CHECKING:
-    from tsrun.scheduler import Sequence
+    from tsrun.scheduler import Batch, Sequence
 
 LONGEST_DRAFT = 15
 MOST_STREAMS = 16  # a fuller step has no idle arithmetic to spend
@@ -17,12 +20,34 @@ LONGEST_RUN = 32  # of steps with drafts, whose costs are known only against a s
 REMEMBERED_TOKENS = 1 << 14
 LEAD_IN = 8  # tokens of a prompt that are remembered with its reply
 
+Drafting = list[tuple[Step, Callable[[], list[int]]]]  # a draft model's steps, each with what collects its tokens
+
+
+def _choose(
+    guesses: dict["Sequence", tuple[list[int], list[float]]], curve: CostCurve, streams: int, room: int
+) -> tuple[float, dict["Sequence", list[int]]]:
+    """The likeliest guesses, as many as give the most tokens for the time, and that rate."""
+    offers = [(chance, sequence) for sequence, (_, chances) in guesses.items() for chance in chances]
+    offers.sort(key=lambda offer: -offer[0])
+    tokens, best, taken = float(streams), LEAST_GAIN * streams, 0
+    for count, (chance, _) in enumerate(offers[:room], 1):
+        tokens += chance
+        if (rate := tokens / curve(count)) > best:
+            best, taken = rate, count
+    lengths = Counter(sequence for _, sequence in offers[:taken])
+    return best, {sequence: guesses[sequence][0][:length] for sequence, length in lengths.items()}
+
 
 class Speculator:
-    def __init__(self, draft_costs: tuple[float, float]) -> None:
+    def __init__(self, draft_costs: tuple[float, float], drafter: Drafter | None = None) -> None:
         """`draft_costs` are the shares of a step that any draft adds and that each token adds, until measured."""
         entry, slope = draft_costs
-        self._curves = {count: CostCurve(entry, slope / count**0.3) for count in range(1, MOST_STREAMS + 1)}
+        self._drafter, model_cost = drafter, drafter.cost if drafter else 0
+        self._curves = {
+            (count, by_model): CostCurve(entry, slope / count**0.3 + by_model * model_cost / count)
+            for count in range(1, MOST_STREAMS + 1)
+            for by_model in (False, True)
+        }
         self._rates = HitRates(suffixes.PRIOR)
         self._replies = ""
         self._streams = self._run = 0
@@ -42,32 +67,54 @@ class Speculator:
 
     def propose(self, streams: list["Sequence"], room: int) -> dict["Sequence", list[int]]:
         """Drafts of at most `room` tokens in all, for a step that gives each of `streams` a token."""
-        curve = self._curves.get(len(streams))
-        if not curve or self._run >= LONGEST_RUN:
+        count = len(streams)
+        if not 0 < count <= MOST_STREAMS:
             return {}
-        guesses = {sequence: self._guess(sequence) for sequence in streams if sequence.speculate and sequence.generated}
-        offers = [(chance, sequence) for sequence, (_, chances) in guesses.items() for chance in chances]
-        offers.sort(key=lambda offer: -offer[0])
-        tokens, best, taken = float(len(streams)), LEAST_GAIN * len(streams), 0
-        for count, (chance, _) in enumerate(offers[:room], 1):
-            tokens += chance
-            if (rate := tokens / curve(count)) > best:
-                best, taken = rate, count
-        lengths = Counter(sequence for _, sequence in offers[:taken])
-        return {sequence: guesses[sequence][0][:length] for sequence, length in lengths.items()}
+        room *= self._run < LONGEST_RUN
+        copied = {sequence: self._guess(sequence) for sequence in streams if sequence.speculate and sequence.generated}
+        choices = [_choose(copied, self._curves[count, False], count, room)]
+        if self._drafter:
+            choices.append(_choose(self._drafter.guesses(streams), self._curves[count, True], count, room))
+        return max(choices, key=lambda choice: choice[0])[1]
 
-    def observe(self, streams: int, drafted: int, seconds: float) -> None:
-        """Takes the time of every step. `streams` is 0 for one that read a prompt."""
+    def start(self, batch: "Batch", submit: Callable[[Step], Callable[[], list[int]]]) -> Drafting:
+        """Queues the draft model's steps, each of which leaves its guesses on the device for the next."""
+        if not (self._drafter and 0 < batch.streams <= MOST_STREAMS):
+            return []
+        return [(step, submit(step)) for step in self._drafter.steps(list(batch.sampled))]
+
+    def resolve(self, batch: "Batch", drafting: Drafting) -> None:
+        """Once the batch has run, puts the draft model's guesses in the place of their seats."""
+        if not (self._drafter and drafting and drafting[0][0].outputs):
+            return
+        guesses = {
+            ~o.seat: token for step, collect in drafting for o, token in zip(step.outputs, collect(), strict=True)
+        }
+        for sequence in batch.sampled:
+            if sequence.draft and not sequence.finish_reason:
+                sequence.draft = self._drafter.place(sequence).guesses = [guesses[seat] for seat in sequence.draft]
+
+    def observe(self, streams: int, drafted: int, seconds: float, by_model: bool = False) -> None:
+        """Takes the time of every step. `streams` is 0 for one that did other work too."""
         if streams != self._streams:
             self._streams = streams
             self._plain.clear()
         self._run = self._run + 1 if drafted else 0
-        if curve := self._curves.get(streams):
-            curve.relapse()
-            if not drafted:
-                self._plain.append(seconds)
-            elif self._plain:
-                curve.observe(drafted, seconds / sorted(self._plain)[(len(self._plain) - 1) // 2])
+        if not 0 < streams <= MOST_STREAMS:
+            return
+        self._curves[streams, False].relapse()
+        if self._drafter and not by_model:
+            self._curves[streams, True].relapse()
+            self._drafter.relapse()
+        if not drafted:
+            self._plain.append(seconds)
+        elif self._plain:
+            self._curves[streams, by_model].observe(drafted, seconds / sorted(self._plain)[(len(self._plain) - 1) // 2])
+
+    def restart(self, sequence: "Sequence") -> None:
+        """For a sequence whose pages are no longer those that the draft model filled."""
+        if self._drafter:
+            self._drafter.forget(sequence)
 
     def remember(self, sequence: "Sequence") -> None:
         """Later requests may copy a reply, if both share the prefix cache."""
@@ -75,3 +122,4 @@ class Speculator:
             reply = suffixes.spell(sequence.prompt[-LEAD_IN:] + sequence.generated)
             self._replies = (self._replies + reply + suffixes.END)[-REMEMBERED_TOKENS:]
         sequence.cursor = None
+        self.restart(sequence)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 PRIOR_WEIGHT = 6  # guesses that the prior counts for
 MEMORY = 0.98  # the weight that a guess keeps at each later one of its kind
+FADING = 0.995
 
 KNOTS = (0, 1, 3, 5, 7, 11, 15, 31, 64)  # drafted tokens in a step
 LEARNING_RATE = 0.08
@@ -31,6 +32,9 @@ class HitRates:
         self._tries[kind] = MEMORY * self._tries[kind] + 1
         if isinstance(self._prior, HitRates):
             self._prior.observe(kind, hit)
+
+    def fade(self) -> None:
+        self._hits, self._tries = ([FADING * count for count in counts] for counts in (self._hits, self._tries))
 
 
 def _weights(drafted: int) -> dict[int, float]:

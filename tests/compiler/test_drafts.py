@@ -1,0 +1,113 @@
+"""Draft models and heads in an artifact."""
+
+import pytest
+import tiny
+import torch
+import transformers
+from checkpoints import edit_tensors
+from transformers.modeling_layers import MtpLayer
+
+import tscompile
+from tscompile.errors import BuildError
+from tsrun.speculation import planner
+
+GREEDY = {"temperature": 0, "ignore_eos": True, "prefix_cache": False}
+TARGETS = ["host", pytest.param("emulated", marks=pytest.mark.slow), "h100"]
+
+
+def always_draft(model, length):
+    """Makes each step verify the draft model's guesses, and gives the list that gets (tokens so far, guesses)."""
+    speculator, made = model.engine.speculator, []
+    resolve = speculator.resolve
+
+    def propose(streams, room):
+        found = speculator._drafter.guesses(streams) if streams else {}
+        return {sequence: seats[:length] for sequence, (seats, _) in found.items() if seats}
+
+    def record(batch, drafting):
+        resolve(batch, drafting)
+        made.extend((list(sequence.tokens), sequence.draft) for sequence in batch.sampled if sequence.draft)
+
+    speculator.propose, speculator.resolve = propose, record
+    return made
+
+
+def together(model, prompts, **options):
+    sequences = [model.request(prompt, GREEDY | options).sequence for prompt in prompts]
+    for sequence in sequences:
+        model.engine.add(sequence)
+    return [list(model.engine.tokens(sequence)) for sequence in sequences]
+
+
+def nearly_best(logits, tokens):
+    return (logits.max(-1).values - logits[range(len(tokens)), tokens]).max() < 0.1
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_a_draft_model_guesses_its_own_greedy_tokens(checkpoint, load, target):
+    """The two differ in dtype, heads and layers, and the prompts span pages."""
+    small, count = checkpoint("llama"), 5 if target == "emulated" else 20
+    model = load(checkpoint("qwen3"), target, max_context=64 if target == "emulated" else 256, draft=small)
+    prompts = [tiny.tokens(3)] if target == "emulated" else [tiny.tokens(3), tiny.tokens(120, 1)]
+    plain, made = together(model, prompts, max_tokens=count, speculate=False), always_draft(model, 3)
+    assert together(model, prompts, max_tokens=count) == plain
+    reference = transformers.AutoModelForCausalLM.from_pretrained(small, dtype=torch.float32)
+    assert max(len(guesses) for _, guesses in made) >= 2
+    for tokens, guesses in made:
+        assert nearly_best(reference(torch.tensor([tokens + guesses[:-1]])).logits[0, -len(guesses) :], guesses)
+
+
+@pytest.mark.parametrize("target", ["host", "h100"])
+def test_a_model_that_drafts_for_itself_is_accepted_from_the_cache_too(checkpoint, load, target):
+    folder, options = checkpoint("qwen3"), {"max_tokens": 30, "prefix_cache": True}
+    model, prompt = load(folder, target, max_context=256, draft=folder), tiny.tokens(140)
+    totals, _ = model.engine.scheduler.totals, always_draft(model, planner.LONGEST_DRAFT)
+    (plain,) = together(model, [prompt], speculate=False, **options)  # leaves the draft's part of its pages empty
+    for _ in range(2):
+        assert together(model, [prompt], **options) == [plain]
+    assert totals.cached_tokens > 256
+    assert totals.accepted_tokens > 0.9 * totals.drafted_tokens > 40
+
+
+def save_with_head(folder):
+    """DeepSeek V3, with its last layer stored as the one for multi-token prediction. Gives both in transformers."""
+    whole = transformers.AutoModelForCausalLM.from_pretrained(tiny.save(folder, "deepseek_v3", num_hidden_layers=3))
+    layers, config = whole.model.layers, whole.config
+    head = MtpLayer(config, type(layers[2]), type(whole.model.norm), 2)
+    for parameter in head.parameters():
+        parameter.data.normal_(parameter.ndim == 1, parameter.shape[-1] ** -0.5)
+    head.mtp_block = layers.pop(2)
+    names = {"enorm": "enorm", "hnorm": "hnorm", "eh_proj": "eh_proj", "shared_head.norm": "post_norm"}
+    extra = {f"model.layers.2.{name}.weight": getattr(head, part).weight.data for name, part in names.items()}
+    extra["model.layers.2.shared_head.head.weight"] = whole.lm_head.weight.data.clone()
+    edit_tensors(folder, lambda tensors: tensors | extra)
+    config.num_hidden_layers = 2
+    config.save_pretrained(folder)
+    return whole, head
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@torch.no_grad()
+def test_a_checkpoints_own_head_guesses_as_in_transformers(tmp_path, load, target, caplog):
+    reference, head = save_with_head(tmp_path)
+    model, emulated = load(tmp_path, target, max_context=64 if target == "emulated" else 256), target == "emulated"
+    assert "Skipped" not in caplog.text
+    prompts, count = ([tiny.tokens(3)], 5) if emulated else ([tiny.tokens(3), tiny.tokens(125, 1)], 10)
+    plain, made = together(model, prompts, max_tokens=count, speculate=False), always_draft(model, 3)
+    assert together(model, prompts, max_tokens=count) == plain
+    assert max(len(guesses) for _, guesses in made) >= 2
+    for tokens, guesses in made:
+        hidden = reference.model(torch.tensor([tokens[:-1]]), use_cache=False).last_hidden_state
+        for depth, guess in enumerate(guesses):
+            embedded = reference.model.embed_tokens(torch.tensor([tokens[1:] + guesses[:depth]]))
+            positions = torch.arange(1, hidden.shape[1] + 1)[None]
+            last = head(embedded, hidden, reference.model.rotary_emb(hidden, positions), None, positions, None)[:, -1:]
+            assert nearly_best(reference.lm_head(last)[0], [guess])
+            hidden = torch.cat([hidden, last], 1)
+
+
+def test_a_draft_with_other_tokens_is_refused(checkpoint, tmp_path):
+    with pytest.raises(BuildError, match="does not have the model's tokenizer"):
+        tscompile.build(
+            checkpoint("qwen3"), tmp_path / "m.tsa", draft=checkpoint("qwen3", vocab_size=9001, num_hidden_layers=1)
+        )

@@ -1,0 +1,73 @@
+"""Draft heads: one more layer, which guesses from the model's hidden state and the token that followed it."""
+
+import re
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+import torch
+
+from tscompile.families.blocks import Network
+from tscompile.families.decoder import Decoder
+from tscompile.ir.constants import Stored
+from tscompile.ir.ops import Add, Gather, Keep, Linear, Recall
+from tscompile.ir.quantized import TORCH_DTYPES, Data, as_float
+from tscompile.ir.types import Hidden, Weight
+
+TRAINED_HEAD = "tscompile_draft_head"  # the model_type that `tscompile draft` writes
+
+
+class HeadNames(NamedTuple):
+    prefix: str
+    embedding_norm: str = "pre_fc_norm_embedding"
+    hidden_norm: str = "pre_fc_norm_hidden"
+    projection: str = "fc"
+    layer: str = ".layers.0"
+    norm: str = "norm"
+
+
+def _half(side: int, kind: Weight, data: Data) -> torch.Tensor:
+    return as_float(data).chunk(2, 1)[side].to(TORCH_DTYPES[kind.dtype])
+
+
+def head(decoder: Decoder, names: HeadNames, layer: int) -> str:
+    """Its logits. The embedding and the last matrix only stand for the model's, which the build puts in their place."""
+    net, width, stem = decoder.net, decoder.hidden, f"{names.prefix}."
+    projection = f"{stem}{names.projection}.weight"
+    half = Weight((width, width), net.claim(projection, (width, 2 * width)).dtype)
+    shared = replace(half, shape=(net.config.integer("vocab_size", decoder.vocabulary), width))
+    embedding, last = (net.constant(Stored("the model's"), shared) for _ in range(2))
+    embedded = decoder.norm(net(Gather(), embedding, "tokens"), stem + names.embedding_norm)
+    hidden = decoder.norm(net.emit(Recall(Hidden.of(width)), "slots")[0], stem + names.hidden_norm)
+    parts = (
+        net(
+            Linear((width,)),
+            x,
+            net.constant(net.derive(projection, f"[{side}]", half, partial(_half, side, half)), half),
+        )
+        for side, x in enumerate((embedded, hidden))
+    )
+    x = Decoder.layer(decoder, net(Add(), *parts), names.prefix + names.layer, layer)
+    x = decoder.norm(net(Gather(), x, "outputs"), stem + names.norm)
+    net(Keep(Hidden.of(width)), x, "sinks")
+    return net(Linear(shared.shape[:1]), x, last)
+
+
+def offer_head(decoder: Decoder, names: HeadNames, layer: int, tensors: str) -> None:
+    """A checkpoint's first layer for multi-token prediction makes every guess. `tensors` matches all such layers."""
+    net, what = decoder.net, "multi-token prediction"
+
+    def build() -> str:
+        logits = head(decoder, names, layer)
+        net.skip(re.escape(names.prefix) + r"\.(embed_tokens|shared_head\.head)\..*", None)  # copies of the model's
+        net.skip(tensors, f"further layers for {what}")
+        return logits
+
+    if net.wants_head and net.tensors and f"{names.prefix}.{names.norm}.weight" in net.tensors:
+        net.build_head = build
+    else:
+        net.skip(tensors, what)
+
+
+def trained_head(net: Network) -> str:
+    return head(Decoder(net=net, vocabulary=0, inner=0, positions=0), HeadNames("head"), 0)
