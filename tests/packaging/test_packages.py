@@ -20,6 +20,8 @@ from programs import listening, needs_tools, registry, run
 import tscompile
 from tscompile.packaging import conda, runtime
 from tscompile.packaging.pins import PINS
+from tsrun.artifact import Artifact
+from tsrun.text.tokenizer import Tokenizer
 
 ROOT = Path(__file__).parents[2]
 TINY = ROOT / "tests/fixtures/format-1/avx2.tsa"
@@ -54,7 +56,8 @@ def package(tmp_path_factory):
 def bare_root(root, machine="x86_64"):
     """glibc 2.28, and a static BusyBox under the names that the script uses."""
     conda.install(machine, "glibc", root, "lib64/*.so.?", within=f"{machine}-conda-linux-gnu/sysroot")
-    for folder in ("bin", "dev", "home", "proc", "opt"):
+    (root / "lib").symlink_to("lib64")
+    for folder in ("bin", "dev", "home", "opt", "proc", "sys"):
         (root / folder).mkdir()
     shutil.copy(shutil.which("busybox"), root / "bin")
     for name in SHELL_TOOLS:
@@ -114,6 +117,31 @@ def test_images_repeat_and_share_all_but_their_weights(package, tmp_path):
     assert [ours == theirs for ours, theirs in zip(*layers, strict=True)] == [True, True, False]
     with tarfile.open(again) as archive:
         assert sum(archive.getmember("blobs/" + layer.replace(":", "/")).size for layer in layers[0][:2]) < 150e6
+
+
+@needs_tools
+@pytest.mark.slow
+def test_packages_for_aarch64_run_under_qemu(package, checkpoint, artifact, tmp_path):
+    folder = shutil.copytree(checkpoint("llama"), tmp_path / "tiny")
+    with Artifact(TINY) as released:
+        (folder / "tokenizer.json").write_text(Tokenizer(released).vocabulary.whole().to_str())
+    ask = [*ASK, "--raw", "--threads=2"]
+    reply = run(sys.executable, "-m", "tsrun", ask[0], artifact(folder), *ask[1:])
+    exe, image = (package(format, artifact(folder, "kunpeng920")) for format in ("exe", "oci"))
+    qemu = ["--ro-bind", shutil.which("qemu-aarch64"), "/sys/qemu", "/sys/qemu", "-cpu", "neoverse-n1"]
+
+    root, about = unpack(f"oci-archive:{image}", tmp_path)
+    assert about["architecture"] == "arm64"
+    assert run(*sandbox(root, "--tmpfs", "/sys", *qemu), *about["config"]["Entrypoint"], *ask) == reply
+
+    # With no binfmt_misc, the script's last line needs qemu in front of it.
+    root, script = bare_root(tmp_path / "root", "aarch64"), exe.read_bytes()[:4096].decode()
+    command = sandbox(root, "--tmpfs", "/sys", *qemu[:3], "--tmpfs", "/home", "--ro-bind", exe.parent, "/opt")
+    command += ["--setenv", "HOME", "/home"]
+    refused = subprocess.run([*command, f"/opt/{exe.name}", *ask], capture_output=True, text=True)
+    assert "needs an aarch64 processor" in refused.stderr
+    script = script.replace("$(uname -m)", "aarch64").replace("\nexec ", f"\nexec {' '.join(qemu[3:])} ")
+    assert run(*command, "/bin/sh", "-c", script, f"/opt/{exe.name}", *ask) == reply
 
 
 @pytest.mark.slow

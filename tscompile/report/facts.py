@@ -41,7 +41,8 @@ def _fusion(plain: Graph, fused: Graph) -> list[dict[str, Any]]:
     before, kinds = _layers(plain), {}
     for number, nodes in _layers(fused).items():
         kernels = [expect(node.op, Kernel) for node in nodes]
-        if number in before and (kind := tuple(node.op.name for node in before[number])) not in kinds:
+        kind = tuple(node.op.name for node in before.get(number, ()) if plain.constants.keys() & node.inputs)
+        if kind and kind not in kinds:
             kinds[kind] = {
                 "number": number,
                 "before": [_operation(plain, node) for node in before[number]],

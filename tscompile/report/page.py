@@ -1,6 +1,8 @@
 """One HTML page about an artifact, with no scripts and nothing to fetch."""
 
 import json
+import re
+import zlib
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +22,11 @@ def quantity(value: float, unit: str = "") -> str:
 
 def duration(us: float) -> str:
     return f"{us:.1f} µs" if us < 1000 else f"{us / 1000:,.2f} ms"
+
+
+def hue(name: str) -> int:
+    """The same for a buffer in every layer."""
+    return zlib.crc32(re.sub(r"\d", "", name).encode()) % 360
 
 
 def _target(artifact: Artifact, target: TargetEntry, plan: Plan, profiles: timing.Profiles) -> dict[str, Any]:
@@ -44,7 +51,7 @@ def write_page(path: Path, output: Path, profiles: list[Path]) -> None:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("tscompile.report", "."), autoescape=True, trim_blocks=True, lstrip_blocks=True
     )
-    environment.filters |= {"quantity": quantity, "duration": duration, "short_name": tensors.short_name}
+    environment.filters |= {"quantity": quantity, "duration": duration, "hue": hue, "short_name": tensors.short_name}
     with Artifact(path) as artifact:
         manifest = artifact.manifest
         plans = {target["name"]: artifact.plan(target) for target in manifest["targets"]}

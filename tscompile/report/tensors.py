@@ -13,9 +13,10 @@ TYPE = re.compile(r"(.*?)\[([\d, ]+)\]")
 
 
 def short_name(label: str) -> str:
-    """The tensors behind a weight, without their layer and what they all end with."""
-    names = [LAYER.split(name, 1)[-1].removesuffix(".weight") for _, name in QUOTED.findall(label)]
-    return " + ".join(dict.fromkeys(names))
+    """The tensors behind a weight, without their layer, and with their module named once."""
+    names = [LAYER.split(name, 1)[-1].partition(".weight")[0] for _, name in QUOTED.findall(label)]
+    first, *rest = [*dict.fromkeys(LAYER.sub(".*.", name) for name in names)] or [""]
+    return " + ".join([first, *(name.removeprefix(first.rpartition(".")[0] + ".") for name in rest)])
 
 
 def grid(plan: Plan) -> dict[str, Any]:
@@ -36,7 +37,7 @@ def grid(plan: Plan) -> dict[str, Any]:
     cells = [cell for row in rows.values() for cell in row.values()]
     stored = sum(cell["bytes"] for cell in cells)
     return {
-        "rows": rows,
+        "rows": dict(sorted(rows.items(), key=lambda row: (None not in row[1], row[0]))),
         "layers": sorted({layer for row in rows.values() for layer in row if layer is not None}),
         "mean": 8 * stored / max(1, sum(cell["values"] for cell in cells)),
         "bytes": stored,

@@ -81,7 +81,7 @@ def roofline(rows: list[dict[str, Any]], bandwidth: float, peaks: dict[str, floa
         roofs[math.log10(rate)].append(name)
     xs = [point["x"] for point in points] + [roof - slope for roof in roofs]
     ys = [point[name] for point in points for name in ("predicted", "measured") if name in point] + list(roofs)
-    x, y = (math.floor(min(xs) - 0.1), math.ceil(max(xs) + 0.3)), (math.floor(min(ys) - 0.1), max(ys) + 0.25)
+    x, y = (math.floor(min(xs) - 0.1), math.ceil(max(xs) + 0.3)), (math.floor(min(ys) - 0.5), max(ys) + 0.25)
     return {
         "points": points,
         "labels": _labels(points, (x[1] - x[0]) / 25, (y[1] - y[0]) / 25),
