@@ -16,6 +16,7 @@ from tscompile.codegen.gpu.backend import GpuBackend
 from tscompile.codegen.gpu.fitting import Fitting
 from tscompile.drafts import NO_DRAFT, Draft, DraftCompilation, read_draft, serving, with_draft
 from tscompile.errors import BuildError
+from tscompile.expectation import expect_logits
 from tscompile.frontend import PathLike, Source, read_source
 from tscompile.ir import storage
 from tscompile.ir.constants import Constant, Literal
@@ -31,7 +32,7 @@ from tscompile.quant.store import Store
 from tscompile.report.facts import bucket_facts, target_facts
 from tscompile.targets import MAX_SEQUENCES, Cpu, Gpu, Provider, Target
 from tscompile.writer import ArtifactWriter, to_json
-from tsrun.schema import FORMAT_VERSION, Bucket, Fill, KernelEntry, Plan, TargetEntry, WeightEntry
+from tsrun.schema import FORMAT_VERSION, REFERENCE, Bucket, Fill, KernelEntry, Plan, Reference, TargetEntry, WeightEntry
 from tsrun.text.vocabulary import take_apart
 
 RANDOM_CODES = {"int4": (8, 2.5), "int8": (128, 40), "fp4": (8, 3), "fp8": (0, 1)}  # mean, deviation
@@ -145,6 +146,7 @@ def write_artifact(
     compilations: list[Compilation],
     options: dict[str, object],
     progress: bool,
+    reference: Reference | None = None,
 ) -> None:
     """Weights are read, packed and written one at a time."""
     stored: dict[tuple[Constant, Weight], str] = {}  # the stem of each weight's members
@@ -199,6 +201,8 @@ def write_artifact(
             )
         for member, data in take_apart(source.tokenizer).items() if source.tokenizer else ():
             writer.add(member, data)
+        if reference:
+            writer.add(REFERENCE, to_json(reference))
         sources = {}
         for role, location in source.locations.items():
             sources[role], licences = provenance.describe(location)
@@ -251,6 +255,7 @@ def build(
     max_context: int | None = None,
     fusion_depth: int | None = None,
     random_weights: bool = False,
+    reference: bool = True,
     schedules: PathLike | None = None,
     name: str | None = None,
     dump_ir: PathLike | None = None,
@@ -297,7 +302,11 @@ def build(
             options |= provenance.file_options(calibration=calibration, schedules=schedules)
             if source.tensors and (prepared.calibrated or kv_dtype):
                 options["calibrated_on"] = provenance.arithmetic(quant)
-            write_artifact(path, source, prepared.read, compilations, options, progress)
+            expected = None
+            if reference and source.tensors:
+                with bar("Computing reference logits", progress) as report:
+                    expected = expect_logits(source, prepared, report)
+            write_artifact(path, source, prepared.read, compilations, options, progress, expected)
     except OSError as error:
         raise BuildError(f"cannot build {path}: {error}. Check the free space and permissions there.") from error
     return path

@@ -14,6 +14,7 @@ from tscompile.checkpoint.files import brief
 from tscompile.checkpoint.source import ADAPTER_FILES, MODEL_FILES, Location, locate
 from tscompile.checkpoint.tensors import Safetensors, TensorFiles, Tensors
 from tscompile.errors import BuildError
+from tscompile.expectation import SAMPLE
 from tscompile.frontend import PathLike, open_tensors
 from tscompile.ir.quantized import as_float
 from tscompile.progress import bar
@@ -23,7 +24,6 @@ from tsrun.model import Model
 from tsrun.schema import ModelInfo
 from tsrun.text.tokenizer import Tokenizer
 
-SAMPLE = Path(__file__).with_name("sample.txt")
 DECODED = 192  # positions checked one at a time: more than a page, so that they cross a boundary
 # The mean KL that passes: on a CPU and elsewhere, for each --quant, and what other lossy formats allow.
 CPU_KL, ACCELERATOR_KL = 0.001, 0.003

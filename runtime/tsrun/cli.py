@@ -118,6 +118,25 @@ def bench(given: Namespace) -> None:
     print(json.dumps(result) if given.json else report.format(**result))
 
 
+def check(given: Namespace) -> None:
+    """Check that this machine computes what the build expected."""
+    from dataclasses import asdict
+
+    from tsrun.artifact import Artifact
+    from tsrun.check import check as replay
+
+    with _load(given) as model, Artifact(given.artifact) as artifact:
+        report = replay(model, artifact)
+        errors = {tokens: error if error < float("inf") else None for tokens, error in report.errors.items()}
+        print(json.dumps(asdict(report) | {"errors": errors, "passed": report.passed}) if given.json else report)
+        if not report.passed:
+            artifact.check()  # damage is the likelier cause, and has its own remedy
+            raise tsrun.HardwareError(
+                f"target {report.target} computes wrong results on this machine, and the file is intact. "
+                "Use another target, and report this output with the names of the chip and its driver."
+            )
+
+
 def _add_generation_options(parser: ArgumentParser) -> None:
     parser.add_argument("--system", metavar="TEXT", help="a system message")
     parser.add_argument("--max-tokens", type=int, metavar="N", help="default: until the context is full")
@@ -167,6 +186,7 @@ def _parser(artifact: str | None) -> ArgumentParser:
     _add_generation_options(parser)
     _add_generation_options(command(chat))
     _add_server_options(command(serve))
+    command(check).add_argument("--json", action="store_true", help="print JSON")
     parser = command(bench)
     for name, default in (("--prompt-tokens", 512), ("--gen-tokens", 128), ("--batch", 1), ("--repeats", 3)):
         parser.add_argument(name, type=int, default=default, metavar="N", help=f"default: {default}")

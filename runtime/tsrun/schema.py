@@ -4,6 +4,7 @@ from typing import Any, NotRequired, TypedDict
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
+REFERENCE = "reference.json"
 TOKENIZER_OUTLINE = "tokenizer/outline.json"
 TOKENIZER_TOKENS = "tokenizer/tokens.json"
 TOKENIZER_MERGES = "tokenizer/merges"
@@ -69,6 +70,14 @@ class Manifest(TypedDict):
     model: ModelInfo
     targets: list[TargetEntry]
     sha256: dict[str, str]
+
+
+class Reference(TypedDict):
+    tokens: list[int]
+    positions: list[int]
+    ids: list[list[int]]  # for each position, the tokens whose logits are kept
+    logits: list[list[float]]
+    max_error: float
 
 
 class Fill(TypedDict):

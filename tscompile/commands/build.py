@@ -26,6 +26,7 @@ def build(
     max_context: Annotated[int | None, Option(help="The most tokens in a sequence. Default: the model's.")] = None,
     fusion_depth: Annotated[int | None, Option(help="The most operations to fuse in a row; 0 is none.")] = None,
     random_weights: Annotated[bool, Option("--random-weights", help="For benchmarks; needs only config.json.")] = False,
+    no_reference: Annotated[bool, Option("--no-reference", help="Store no logits for `tsrun check`.")] = False,
     dry_run: Annotated[
         bool, Option("--dry-run", help="Only report memory and predicted speed; needs no weights.")
     ] = False,
@@ -61,6 +62,7 @@ def build(
         max_context=max_context,
         fusion_depth=fusion_depth,
         random_weights=random_weights,
+        reference=not no_reference,
         schedules=schedules,
         name=name,
         dump_ir=dump_ir,

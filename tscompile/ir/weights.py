@@ -56,7 +56,8 @@ def materialise(source: Constant, read: Reader) -> Data:
 
 def operand(source: Constant, read: Reader) -> torch.Tensor:
     """A constant as the references take it. Banks are left empty: a product reads those that it chooses."""
-    return torch.empty(0) if isinstance(source, Banks) else as_float(materialise(source, read))
+    values = torch.empty(0) if isinstance(source, Banks) else as_float(materialise(source, read))
+    return values.to(torch.get_default_dtype())
 
 
 def split_parts(data: Data) -> dict[str, torch.Tensor]:

@@ -16,6 +16,7 @@ KV_SHARE = 0.9  # of the memory that weights and activations leave
 class Device(ABC):
     depth: int  # steps that may be in flight at once
     shared_step: int  # tokens in a step that mixes prompts with running streams, which wait for all of it
+    smallest_bucket = 1  # `tsrun check` raises it, to reach every kernel with a short text
     page_capacity: int
     idle_pages: int  # pages that may be kept only for the prefix cache
     host_pages = 0  # pages that host memory takes when the device evicts them
@@ -52,7 +53,8 @@ class Device(ABC):
 
     def bucket_for(self, step: Step) -> Bucket:
         buckets = self._draft_buckets if step.drafts else self.plan["buckets"]
-        return next(bucket for bucket in buckets if bucket["tokens"] >= len(step.tokens))
+        tokens = len(step.tokens) if step.drafts else max(len(step.tokens), self.smallest_bucket)
+        return next(bucket for bucket in buckets if bucket["tokens"] >= tokens)
 
     def seen_in(self, prompt: list[int], generated: Sequence[int] = ()) -> NDArray[np.int32]:
         """The state behind penalties: bit 0 marks a token of the prompt, and the other bits count generated ones."""
