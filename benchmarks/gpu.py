@@ -5,17 +5,23 @@ Any other option, such as --quant int4, goes to `tscompile build`.
 
 import argparse
 import json
+import random
 import shutil
 import statistics
 import subprocess
 import tempfile
+import time
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 from engines import Transformers, Tsrun
 from measure import TSCOMPILE, command_start, interleaved, prompt, report
 
 from tscompile.targets import TARGETS
+from tsrun.artifact import Artifact
+from tsrun.sampling import Sampling
+from tsrun.step import Output, Step
 
 FIELDS = (
     *("model_type", "num_hidden_layers", "hidden_size", "num_attention_heads", "num_key_value_heads", "head_dim"),
@@ -30,8 +36,12 @@ SHAPES = {
 }
 
 
-def write_config(shape, folder):
-    config = dict(zip(FIELDS, SHAPES[shape], strict=True)) | {"max_position_embeddings": 8192, "dtype": "bfloat16"}
+def write_config(shape, folder, **changes):
+    if shape in SHAPES:
+        config = dict(zip(FIELDS, SHAPES[shape], strict=True)) | {"max_position_embeddings": 8192, "dtype": "bfloat16"}
+    else:
+        config = json.loads(Path(shape, "config.json").read_bytes())
+    config.get("text_config", config).update(changes)
     (folder / "config.json").write_text(json.dumps(config))
 
 
@@ -48,9 +58,9 @@ def speed(shape, folder, options):
         cases = {name: partial(engine.time, prompt(length), count) for name, engine in engines.items()}
         results = {name: [run[count > 0] for run in runs] for name, runs in interleaved(cases, options.rounds).items()}
         report(f"{shape}: {title}, ms", results, 1e3)
-    device = engines["tsrun"].model.engine.device
-    read = sum(w["bytes"] for w in device.plan["weights"].values() if SHAPES[shape][-1] or "embed" not in w["name"])
-    floor = (read + device.plan["page_bytes"] * 1088 / device.plan["page_tokens"]) / TARGETS["h100"].rates.bandwidth
+    with Artifact(folder / "m.tsa") as artifact:
+        kernels = json.loads(artifact.read(artifact.manifest["targets"][0]["report"]))["buckets"][0]["kernels"]
+    floor = sum(kernel["bytes"] * len(kernel["nodes"]) for kernel in kernels) / TARGETS["h100"].rates.bandwidth
     print(f"  bandwidth floor {floor * 1e3:.3f} ms, {floor / statistics.median(results['tsrun']):.0%} of the time")
     engines["tsrun"].model.close()
 
@@ -101,13 +111,76 @@ def memory(shape, folder, options):
     print(f"  transformers: {used():.0f} MB")
 
 
-BENCHMARKS = {"speed": speed, "start": start, "accuracy": accuracy, "memory": memory}
+def _submit(device, sequences, cached, tokens, context):
+    """Leaves on the device a step of `tokens` random tokens for each sequence, and returns its bucket."""
+    step = Step(device.plan["page_tokens"])
+    size = context // step.page_tokens
+    pages = random.Random(0).sample(range(sequences * size), sequences * size)
+    device.commit_pages(len(pages))
+    for index in range(sequences):
+        ids = random.Random(cached + index).choices(range(device.vocabulary), k=tokens)
+        step.outputs.append(
+            Output(step.add(ids, cached, pages[index * size :][:size]) + tokens - 1, index, Sampling(), 0)
+        )
+    device.submit(step)()
+    return device.bucket_for(step)
+
+
+def latent(shape, folder, options):
+    """The decode kernel and the merging of its splits, on the latents that a prefill left, over two layers in turn."""
+    write_config(shape, folder, num_hidden_layers=2, first_k_dense_replace=2)
+    with Tsrun(build(folder, "--random-weights", *options.build)).model as model:
+        device, config = model.engine.device, json.loads((folder / "config.json").read_bytes())
+        for cached in range(0, 4096, 64):
+            _submit(device, 64, cached, 64, 4096)
+        bucket = _submit(device, 64, 4095, 1, 4096)
+        launches = [launch for launch in bucket["launches"] if launch["kernel"].startswith(("latent_att", "combine"))]
+        replay, times = device.record(bucket | {"launches": launches * 20}), []
+        for _ in range(options.rounds + 1):
+            began = time.perf_counter()
+            replay()
+            device.driver.mark(0)()
+            times.append((time.perf_counter() - began) / 40)
+    heads, seconds = config.get("text_config", config)["num_attention_heads"], statistics.median(times[1:])
+    print(f"{shape}: {heads} heads, batch 64, 4,096 tokens: {seconds * 1e6:.1f} us")
+    print(f"  {64 * 4096 * 1152 / seconds / 1e12:.2f} TB/s, {64 * 4096 * heads * 2176 / seconds / 1e12:.0f} TFLOP/s")
+
+
+def routing(shape, folder, options):
+    """How the random routers spread a prompt, from the lengths of the lists that the kernels make."""
+    with Tsrun(build(folder, "--random-weights", *options.build)).model as model:
+        report_routing(model.engine.device)
+
+
+def report_routing(device):
+    bucket = _submit(device, 1, 0, 4096, 4096)
+    listings = [index for index, launch in enumerate(bucket["launches"]) if launch["kernel"].startswith("list_picks")]
+    for title, index in (("first", listings[0]), ("middle", listings[len(listings) // 2]), ("last", listings[-1])):
+        device.record(bucket | {"launches": bucket["launches"][: index + 1]})()
+        launch = bucket["launches"][index]
+        data = device.driver.read(device.addresses["arena"] + launch["arguments"][-1][1], 4 * launch["grid"][0])
+        lengths = np.frombuffer(data, np.int32)
+        print(
+            f"  {title} layer: {(lengths > 0).sum()} of {len(lengths)} experts used, by",
+            np.percentile(lengths, [10, 50, 90]),
+            "tokens",
+        )
+
+
+BENCHMARKS = {
+    "speed": speed,
+    "latent": latent,
+    "routing": routing,
+    "start": start,
+    "accuracy": accuracy,
+    "memory": memory,
+}
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("benchmark", choices=BENCHMARKS)
-    parser.add_argument("shapes", nargs="+", choices=SHAPES)
+    parser.add_argument("shapes", nargs="+", help=f"{', '.join(SHAPES)}, or a folder with a config.json")
     parser.add_argument("--peer", action="store_true", help="also run transformers, which compiles for a minute")
     parser.add_argument("--tokenizer", type=Path, help="for `start`: a folder with tokenizer.json")
     parser.add_argument("--rounds", type=int, default=5)

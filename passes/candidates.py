@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from tscompile.ir.schedule import Schedule
 from tscompile.ir.types import ceil_div
-from tscompile.passes.problems import Attend, Matmul, Problem, thread_columns
+from tscompile.passes.problems import Attend, AttendStep, BankedMatmul, Matmul, Problem, thread_columns
 from tscompile.passes.schedule import schedule_for
 from tscompile.targets import MAX_SEQUENCES, Gpu
 
@@ -44,6 +44,17 @@ def _gemm(problem: Matmul, target: Gpu) -> list[Schedule]:
     ]
 
 
+def _banked(problem: BankedMatmul, held: Schedule) -> list[Schedule]:
+    small = ((32, 512, 4, 4), (64, 256, 4, 6), (64, 512, 4, 3), (128, 128, 4, 4), (128, 256, 4, 3))
+    large = ((128, 128, 8, 4), (128, 128, 4, 3), (256, 128, 8, 3), (256, 128, 8, 4), (64, 128, 4, 4))
+    return [
+        Schedule("gemm", m, n, k // problem.item, warps, stages)
+        for m in ({held.m} if held.m < 64 else (64, 128))
+        for n, k, warps, stages in (small if held.m < 64 else large)
+        if problem.height % n == 0 and m * n <= 4096 * warps
+    ]
+
+
 def _attention(problem: Attend, held: Schedule) -> list[Schedule]:
     if held.splits:
         shapes = ((32, 64, 2), (32, 64, 4), (64, 32, 2), (64, 32, 4), (64, 32, 8), (128, 16, 4), (128, 16, 8))
@@ -62,6 +73,11 @@ def candidates(problem: Problem, target: Gpu) -> list[Schedule]:
     match problem:
         case Matmul(rows=1):
             options = _gemv(problem, held)
+        case BankedMatmul():
+            options = _banked(problem, held)
+        case AttendStep():
+            tiles = ((128, 128, 8, 2), (128, 64, 8, 4), (64, 64, 4, 2), (128, 64, 4, 2))
+            options = [replace(held, m=m, n=n, warps=warps, stages=stages) for m, n, warps, stages in tiles]
         case Matmul():
             options = _gemm(problem, target)
         case Attend():

@@ -70,21 +70,25 @@ MODELS = {
 }
 
 
-def save(folder, name, shard_size="1GB", **changes):
-    model_type, dtype, settings = MODELS[name]
-    torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(
-        transformers.AutoConfig.for_model(model_type, **settings | changes)
-    )
+def randomised(model, adds_one=False):
     for key, parameter in model.named_parameters():
         if parameter.ndim >= 2:
             parameter.data.normal_(0, parameter.shape[-1] ** -0.5)
         else:
-            parameter.data.normal_(key.endswith("weight") and name != "gemma3", 0.3)  # Gemma adds the 1 itself
+            parameter.data.normal_(key.endswith("weight") and not adds_one, 0.3)  # Gemma adds the 1 itself
     for key, buffer in model.named_buffers():
         if key.endswith("e_score_correction_bias"):
             buffer.normal_(0, 0.1)
-    model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
+    return model
+
+
+def save(folder, name, shard_size="1GB", model_type=None, **changes):
+    usual_type, dtype, settings = MODELS[name]
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(
+        transformers.AutoConfig.for_model(model_type or usual_type, **settings | changes)
+    )
+    randomised(model, adds_one=name == "gemma3").to(dtype).save_pretrained(folder, max_shard_size=shard_size)
     return folder
 
 
@@ -94,3 +98,9 @@ def tokens(count, seed=0):
 
 def error(found, expected):
     return float((torch.as_tensor(found) - expected).norm() / expected.norm())
+
+
+def usual_error(found, expected):
+    """The median row's, or a twentieth of the worst row's. Rounding can give a token other experts."""
+    rows = (torch.as_tensor(found) - expected).norm(dim=1) / expected.norm(dim=1)
+    return float(torch.maximum(rows.median(), rows.max() / 20))

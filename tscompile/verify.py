@@ -28,6 +28,8 @@ DECODED = 192  # positions checked one at a time: more than a page, so that they
 # The mean KL that passes: on a CPU and elsewhere, for each --quant, and what other lossy formats allow.
 CPU_KL, ACCELERATOR_KL = 0.001, 0.003
 QUANT_KL = {"int8": 0.005, "fp8": 0.04, "int4": 0.15}
+# Checkpoints whose config.json may not name a text model that transformers knows, and the one that each is.
+RELATIVES = {"kimi_k2": "deepseek_v3", "kimi_k25": "deepseek_v3", "minimax_m2": "minimax_m2"}
 QUANTIZED_KV_KL = QUANTIZED_SOURCE_KL = 0.005
 
 
@@ -89,12 +91,16 @@ def _load_reference(location: Location, dtype: torch.dtype) -> Any:
     tensors = open_tensors(location, settings)
     assert tensors
     has_usual_name = location.weights in [folder / name for name in MODEL_FILES]
-    if isinstance(tensors, Safetensors) and has_usual_name and not tensors.renamed:
+    if relative := RELATIVES.get(settings.get("model_type")):
+        values = {name: value for name, value in settings.values.items() if name not in ("model_type", "auto_map")}
+        config = transformers.AutoConfig.for_model(relative, **values)
+    elif isinstance(tensors, Safetensors) and has_usual_name and not tensors.renamed:
         return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, trust_remote_code=False)
-    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    else:
+        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
     for name in ("quantization_config", "compression_config"):
         vars(config).pop(name, None)
-    state = {name: _plain(tensors, name) for name in tensors.names}
+    state = {name.removeprefix("language_model." if relative else ""): _plain(tensors, name) for name in tensors.names}
     architecture = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
     return architecture.from_pretrained(None, config=config, state_dict=state, dtype=dtype)
 
