@@ -44,7 +44,7 @@ class Frame:
         for parameter, name in zip(spec.parameters, node.inputs + node.outputs, strict=True):
             places |= {parameter + suffix: self.place(name + suffix) for suffix in _arrays(spec, parameter)}
         places |= {name: self.field(name) for name in ("sequences", "pages")}
-        places["scratch"] = self.place(scratch_name(node))
+        places |= {"scratch": self.place(scratch_name(node)), "world": self.place("world")}
         return {name: places[name] for name in parameter_dtypes(spec)}
 
 
@@ -71,6 +71,8 @@ def parameter_dtypes(spec: Spec) -> dict[str, str]:
     dtypes |= {name + suffix: dtype for name in spec.parameters for suffix, dtype in _arrays(spec, name).items()}
     if is_attention(spec):
         dtypes |= {"sequences": "i32", "pages": "i32"}
+    if spec.schedule.algorithm == "all_reduce":
+        dtypes["world"] = "i64"
     return dtypes | {"scratch": _scratch_dtype(spec)} if scratch_bytes(spec.types, spec.kernel, 1) else dtypes
 
 

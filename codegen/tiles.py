@@ -7,7 +7,8 @@ from typing import Any, Literal
 from tscompile.codegen.spec import Chain, Spec
 from tscompile.ir import ops
 from tscompile.ir.graph import Node
-from tscompile.ir.types import Tensor
+from tscompile.ir.parallel import Lookup
+from tscompile.ir.types import Tensor, Weight
 
 Tile = Any  # f32 values with Python's arithmetic operators: TVM vectors, or Triton source
 Function = Literal["exp2", "erf", "cos", "sin", "relu", "round_byte"]
@@ -36,6 +37,13 @@ class Tiles(ABC):
 
     @abstractmethod
     def take_columns(self, name: str, order: str) -> Tile: ...
+
+    @abstractmethod
+    def look_up(self, table: str, places: str, turns: int, length: int) -> Tile: ...
+
+    @abstractmethod
+    def unless_negative(self, guard: Tile, tile: Tile) -> Tile:
+        """Zero where the guard is negative, even if the tile is NaN there."""
 
     @abstractmethod
     def position(self, index: str) -> Tile: ...
@@ -91,13 +99,13 @@ class Tiles(ABC):
                 result = self.standardise(operand(0), op) * self.read(node.inputs[1], period=span)
                 return (sum((self.read(bias, period=span) for bias in node.inputs[2:]), result),)
             case ops.TakeColumns():
-                return (self.take_columns(*node.inputs),)
+                return (self.unless_negative(self.read(node.inputs[1]), self.take_columns(*node.inputs)),)
+            case Lookup(turns):
+                x, table = node.inputs
+                return (self.look_up(table, x, turns, self.spec.type(table, Weight).shape[0] // turns),)
             case ops.Mix():
-                x, shares = node.inputs
-                first, *rest = (
-                    self.read(x, offset=slot * self.chain.width) * self.scalar(shares, slot)
-                    for slot in range(self.spec.type(shares, Tensor).width)
-                )
+                slots = range(self.spec.type(node.inputs[1], Tensor).width)
+                first, *rest = (self._term(slot, *node.inputs) for slot in slots)
                 return (sum(rest, first),)
             case ops.Copy():
                 return (operand(0),)
@@ -129,6 +137,10 @@ class Tiles(ABC):
                 self.write_cache(node.outputs[0], node.inputs[1], x, shrink)
                 return ()
         raise ops.InvalidGraph(f"{op.name} cannot be computed on a tile")
+
+    def _term(self, slot: int, x: str, shares: str, choices: str | None = None) -> Tile:
+        term = self.read(x, offset=slot * self.chain.width) * self.scalar(shares, slot)
+        return self.unless_negative(self.scalar(choices, slot), term) if choices else term
 
     def _activate(self, kind: ops.ActivationKind, x: Tile) -> Tile:
         """Tanh is written as a sigmoid, which saturates where a ratio of exponentials would give NaN."""

@@ -25,11 +25,12 @@ Pass = Callable[[Graph], Graph]
 Observer = Callable[[str, Graph], None]
 
 
-def target_passes(target: Target, kv_ranges: Ranges | None = None) -> list[Pass]:
+def target_passes(target: Target, kv_ranges: Ranges | None = None, sharding: Pass | None = None) -> list[Pass]:
     """These fix the weights and the KV cache, which all buckets share."""
     return [
         *[partial(halve_weights, target=target)] * isinstance(target, Provider),
         pair_rope,
+        *([sharding] if sharding else []),
         tabulate_rope,
         partial(page_latents, target=target, quantized_cache=kv_ranges is not None),
         merge_linears,

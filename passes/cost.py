@@ -3,10 +3,12 @@
 import math
 
 from tscompile.ir.types import ITEM_BYTES, DType
-from tscompile.passes.problems import Attend, AttendLatent, AttendStep, Matmul, Problem, Recur
+from tscompile.passes.problems import Attend, AttendLatent, AttendStep, Matmul, Problem, Recur, Reduce
 from tscompile.targets import Target
 
 CONTEXT = 1024  # cached tokens that a prediction assumes, unless the step itself has more
+# Assumed of the links between ranks: a sum's latency in launches, and their rate as a share of memory's.
+REDUCE_LAUNCHES, LINK_SHARE = 10, 0.1
 
 
 def _matmul(problem: Matmul, target: Target) -> float:
@@ -45,6 +47,9 @@ def predicted_seconds(problem: Problem, target: Target) -> float:
             return _attention(
                 rows * heads * depth * ITEM_BYTES[operand], rows * heads * depth * rows / 2, operand, target
             )
+        case Reduce(rows, terms, ranks):  # a ring sends almost all of it twice
+            sent = 2 * (ranks - 1) / ranks * rows * terms.width * ITEM_BYTES[terms.dtype]
+            return REDUCE_LAUNCHES * rates.launch + sent / (LINK_SHARE * rates.bandwidth)
         case Recur():  # the state is read and written, and each token multiplies by it three times
             values = problem.state.heads * problem.state.block_size
             return rates.launch + max(8 * values / rates.bandwidth, 6 * problem.rows * values / rates.operations["f32"])

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from tscompile.ir.graph import Graph, Node
 from tscompile.ir.ops import Gather, LatentAttention, PagedAttention, Product, RopeTable, Route
+from tscompile.ir.parallel import AllReduce, Lookup
 from tscompile.ir.types import Cache, Tensor, Weight
 from tscompile.targets import Cpu, Target
 
@@ -18,14 +19,17 @@ def _rounds_to_bf16(graph: Graph, reader: Node) -> bool:
     return isinstance(reader.op, PagedAttention) and graph.type(reader.inputs[1], Cache).arithmetic == "bf16"
 
 
-def _exact(graph: Graph) -> set[str]:
+def _exact(graph: Graph, target: Target) -> set[str]:
     """Values that bf16 would spoil: logits, RoPE tables, what chooses experts, and logarithms of sums."""
     names = {graph.result}
     for node in graph.leaves():
-        if isinstance(node.op, RopeTable | Route):
+        if isinstance(node.op, RopeTable | Route | Lookup):
             names.update(node.inputs, node.outputs)
         elif isinstance(node.op, LatentAttention):
             names.update(node.outputs[1:])
+    for node in graph.leaves():  # a sum over ranks has the dtype of its terms
+        if isinstance(node.op, AllReduce) and (isinstance(target, Cpu) or node.outputs[0] in names):
+            names.update(node.inputs, node.outputs)
     return names
 
 
@@ -34,7 +38,7 @@ def assign_dtypes(graph: Graph, target: Target) -> Graph:
 
     Activations are never f16, which real models overflow.
     """
-    exact = _exact(graph)
+    exact = _exact(graph, target)
     products = (node for node in graph.leaves() if isinstance(node.op, Product))
     routers = {node.inputs[0] for node in graph.leaves() if isinstance(node.op, Route)}  # often kept in f32
     matrices = {graph.type(node.inputs[1], Weight) for node in products if routers.isdisjoint(node.outputs)}

@@ -5,12 +5,13 @@ from dataclasses import dataclass, field
 from tscompile.errors import BuildError
 from tscompile.ir import ops
 from tscompile.ir.graph import Builder, Graph, Kernel, Node
+from tscompile.ir.parallel import Lookup
 from tscompile.ir.types import Hidden, State, Tensor
 
 # These need only a tile's own columns, so they can follow whatever computes the tile.
 FOLLOWERS = (ops.Elementwise, ops.Unzip, ops.Rotate, ops.CacheWrite)
 # These read their operands from memory, so they can only begin a chain.
-LEADERS = (ops.Gather, ops.TakeColumns, ops.Norm, ops.Copy, ops.RopeTable, ops.Recall, ops.Mix)
+LEADERS = (ops.Gather, ops.TakeColumns, ops.Norm, ops.Copy, ops.RopeTable, ops.Recall, ops.Mix, Lookup)
 
 
 @dataclass(eq=False)

@@ -5,6 +5,8 @@ from collections.abc import Callable
 from tscompile.ir.constants import Literal
 from tscompile.ir.graph import Builder, Graph
 from tscompile.ir.ops import Attention, CacheWrite, Linear, PagedAttention, RepeatHeads
+from tscompile.ir.parallel import Split
+from tscompile.ir.shares import shares
 from tscompile.ir.types import Cache, DType, Weight, round_up
 from tscompile.targets import Cpu, Target
 
@@ -34,7 +36,9 @@ def page_kv(graph: Graph, target: Target, ranges: Ranges | None = None) -> Graph
 
     def steps(name: str) -> list[str]:
         values = tuple(reach / 127 for reach in ranges(name)) if ranges else ()
-        return [builder.constant(Literal(values), Weight((len(values),), "f32"))] if ranges else []
+        split = graph.placements.get(name)
+        source = shares(Literal(values), split, range(len(values))) if isinstance(split, Split) else Literal(values)
+        return [builder.constant(source, Weight((builder.width(name),), "f32"))] if ranges else []
 
     for node in graph.nodes:
         if not isinstance(op := node.op, Attention):

@@ -2,6 +2,7 @@
 
 from tscompile.ir.graph import Builder, Graph
 from tscompile.ir.ops import Elementwise, Gather, Linear, Norm, Unzip
+from tscompile.ir.parallel import AllReduce
 from tscompile.ir.types import Tensor
 from tscompile.targets import MAX_SEQUENCES
 
@@ -15,7 +16,7 @@ def narrow_to_outputs(graph: Graph, tokens: int) -> Graph:
     if choice is None or 1 < tokens <= MAX_SEQUENCES:
         return graph
     cut = graph.nodes.index(choice)
-    while tokens > 1 and isinstance(graph.nodes[cut - 1].op, Linear | Norm | Elementwise | Unzip):
+    while tokens > 1 and isinstance(graph.nodes[cut - 1].op, Linear | Norm | Elementwise | Unzip | AllReduce):
         cut -= 1
     builder = Builder(graph)
     builder.nodes = list(graph.nodes[:cut])

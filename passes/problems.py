@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 from tscompile.ir.graph import Graph, Kernel, Node
 from tscompile.ir.ops import Arithmetic, Banked, LatentAttention, Product, Route, StepAttention, expect
+from tscompile.ir.parallel import AllReduce
 from tscompile.ir.recurrent import GatedDelta
 from tscompile.ir.types import ITEM_BYTES, Cache, DType, Rows, State, Tensor, Weight, ceil_div
 from tscompile.targets import MAX_SEQUENCES
@@ -69,6 +70,7 @@ class BankedMatmul(Matmul):
     banks: int
     slots: int
     mixed: bool
+    ranks: int = 1  # among which the picks are spread
 
     @property
     def height(self) -> int:
@@ -81,11 +83,12 @@ class BankedMatmul(Matmul):
     @property
     def passes(self) -> tuple[float, float]:
         """As if rows chose their matrices at random."""
-        share = 1 - (1 - self.slots / self.banks) ** self.rows
-        return share, self.rows * self.slots / self.banks / share
+        chance = self.slots / (self.banks * self.ranks)
+        share = 1 - (1 - chance) ** self.rows
+        return share, self.rows * chance / share
 
     def __str__(self) -> str:
-        return f"{super().__str__()}, {self.slots} of {self.banks}"
+        return f"{super().__str__()}, {self.slots} of {self.banks}" + f" on each of {self.ranks}" * (self.ranks > 1)
 
 
 @dataclass(frozen=True)
@@ -150,15 +153,25 @@ class Routing(RowWalk):
     pass
 
 
-Problem = Matmul | Attend | AttendLatent | AttendStep | Recur | RowWalk
+@dataclass(frozen=True)
+class Reduce:
+    rows: int
+    terms: Tensor
+    ranks: int
+
+    def __str__(self) -> str:
+        return f"all-reduce {self.rows}x{self.terms.width} {self.terms.dtype} over {self.ranks}"
+
+
+Problem = Reduce | Matmul | Attend | AttendLatent | AttendStep | Recur | RowWalk
 
 
 def matmul_of(graph: Graph, node: Node, tokens: int, title: str = "linear") -> Matmul:
     op, x, weight = expect(node.op, Product), graph.type(node.inputs[0], Tensor), graph.type(node.inputs[1], Weight)
     common = (title, row_limit(x.rows, tokens), op.sections, weight, x.dtype, op.arithmetic)
-    return (
-        BankedMatmul(*common, op.banks, op.slots, len(node.inputs) > 3) if isinstance(op, Banked) else Matmul(*common)
-    )
+    if isinstance(op, Banked):
+        return BankedMatmul(*common, op.banks, op.slots, len(node.inputs) > 3, op.ranks or 1)
+    return Matmul(*common)
 
 
 def problem_of(graph: Graph, node: Node, tokens: int) -> Problem:
@@ -171,6 +184,9 @@ def problem_of(graph: Graph, node: Node, tokens: int) -> Problem:
         return RowWalk(kernel.title, row_limit(last.rows, tokens), span)
     if isinstance(anchor.op, Product):
         return matmul_of(graph, anchor, tokens, kernel.title)
+    if isinstance(anchor.op, AllReduce):
+        terms = graph.type(anchor.inputs[0], Tensor)
+        return Reduce(row_limit(terms.rows, tokens), terms, anchor.op.ranks)
     if isinstance(anchor.op, GatedDelta):
         return Recur(tokens, anchor.op.state, graph.type(anchor.inputs[0], Tensor).dtype)
     if isinstance(anchor.op, Route):

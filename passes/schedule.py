@@ -16,6 +16,7 @@ from tscompile.passes.problems import (
     Matmul,
     Problem,
     Recur,
+    Reduce,
     Routing,
     power_of_two,
     problem_of,
@@ -50,6 +51,8 @@ def _cpu(problem: Problem, target: Cpu) -> Schedule:
             return Schedule("latent_attention", max(problem.heads, 64))
         case Routing():
             return Schedule("route")
+        case Reduce():
+            return Schedule("all_reduce")
     return Schedule("rows")
 
 
@@ -142,6 +145,8 @@ def _gpu(problem: Problem, target: Gpu) -> Schedule:
             )
         case Routing():
             return Schedule("route", warps=1)
+        case Reduce():
+            return Schedule("all_reduce")
         case Matmul():
             return _gpu_gemv(problem, target) if problem.rows == 1 else _gpu_gemm(problem, target)
         case Attend():

@@ -9,6 +9,7 @@ from typer import Typer
 from tscompile.commands.build import build
 from tscompile.commands.inspect import inspect
 from tscompile.commands.package import package
+from tscompile.commands.profile import profile
 from tscompile.commands.targets import targets
 from tscompile.commands.tune import tune
 from tscompile.commands.verify import verify
@@ -26,6 +27,7 @@ app.command()(inspect)
 app.command()(verify)
 app.command()(tune)
 app.command()(package)
+app.command()(profile)
 
 
 def main() -> None:

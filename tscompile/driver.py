@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -23,8 +24,10 @@ from tscompile.ir.constants import Constant, Literal
 from tscompile.ir.graph import Graph, MemoryPlan
 from tscompile.ir.ops import Norm, Route, expect
 from tscompile.ir.printer import show
+from tscompile.ir.shares import for_rank
 from tscompile.ir.types import Weight
 from tscompile.ir.weights import Reader, packed
+from tscompile.parallel import Parallel
 from tscompile.passes.half import refusal
 from tscompile.progress import bar
 from tscompile.quant.options import Lossy, Prepared
@@ -32,9 +35,22 @@ from tscompile.quant.store import Store
 from tscompile.report.facts import bucket_facts, target_facts
 from tscompile.targets import MAX_SEQUENCES, Cpu, Gpu, Provider, Target
 from tscompile.writer import ArtifactWriter, to_json
-from tsrun.schema import FORMAT_VERSION, REFERENCE, Bucket, Fill, KernelEntry, Plan, Reference, TargetEntry, WeightEntry
+from tsrun.schema import (
+    FORMAT_VERSION,
+    RANKS_FORMAT_VERSION,
+    REFERENCE,
+    Bucket,
+    Fill,
+    KernelEntry,
+    Manifest,
+    Plan,
+    Reference,
+    TargetEntry,
+    WeightEntry,
+)
 from tsrun.text.vocabulary import take_apart
 
+SHARED_READS = 4  # tensors kept while the ranks' shares of one weight are cut from them
 RANDOM_CODES = {"int4": (8, 2.5), "int8": (128, 40), "fp4": (8, 3), "fp8": (0, 1)}  # mean, deviation
 
 
@@ -76,7 +92,8 @@ class Compilation:
         self.backend = _backend(target, source)
         if observe := _dumper(dump, 0):
             observe("model", model.graph)
-        self.graph = passes.run(model.graph, passes.target_passes(target, model.kv_ranges), observe)
+        self._passes = passes.target_passes(target, model.kv_ranges, model.sharding)
+        self.graph = passes.run(model.graph, self._passes, observe)
         self.draft = draft and DraftCompilation(draft, self.graph, target)
         self.buckets: list[Bucket] = []
         self.page_bytes = self.state_pages = 0
@@ -84,7 +101,7 @@ class Compilation:
         self.facts: list[dict[str, Any]] = []
 
     def add_bucket(self, tokens: int) -> Graph:
-        observe = _dumper(self._dump and self._dump / f"bucket-{tokens}", 1 + len(passes.target_passes(self.target)))
+        observe = _dumper(self._dump and self._dump / f"bucket-{tokens}", 1 + len(self._passes))
         rewrites = passes.bucket_passes(self.target, tokens, self._fusion_depth)
         if self.draft:
             graph = self.draft.add_bucket(self.backend, tokens, rewrites, observe)
@@ -147,6 +164,7 @@ def write_artifact(
     options: dict[str, object],
     progress: bool,
     reference: Reference | None = None,
+    ranks: int | None = None,
 ) -> None:
     """Weights are read, packed and written one at a time."""
     stored: dict[tuple[Constant, Weight], str] = {}  # the stem of each weight's members
@@ -163,12 +181,16 @@ def write_artifact(
             weighted = compilation.draft.with_model if compilation.draft else graph
             for name, constant in weighted.constants.items():
                 kind = weighted.type(name, Weight)
+                own = [for_rank(constant, rank) for rank in range(ranks)] if ranks else [constant]
                 for suffix, part in kind.parts.items():
                     entry = WeightEntry(
                         name=str(constant), type=str(part if suffix else kind), dtype=part.dtype, bytes=part.bytes
                     )
-                    if source.tensors or isinstance(constant, Literal):
-                        entry["member"] = stored.setdefault((constant, kind), f"weights/{len(stored)}") + suffix
+                    if source.tensors or isinstance(own[0], Literal):
+                        names = [stored.setdefault((each, kind), f"weights/{len(stored)}") + suffix for each in own]
+                        entry["member"] = names[0]
+                        if len(set(names)) > 1:
+                            entry["members"] = names
                     else:
                         entry["fill"] = _fill(weighted, name, suffix, len(weights))
                     weights[name + suffix] = entry
@@ -210,21 +232,21 @@ def write_artifact(
                 writer.add(f"licences/{role}/{member}", data)
         with bar("Writing weights", progress) as report:
             done, total = 0, sum(kind.bytes for _, kind in stored)
+            read = lru_cache(SHARED_READS if ranks else 0)(read)
             for (constant, kind), member in stored.items():
                 for suffix, pieces in packed(constant, kind, read):
                     writer.add_pieces(member + suffix, pieces)
                 report(done := done + kind.bytes, total)
-        writer.finish(
-            {
-                "format": FORMAT_VERSION,
-                "tools": provenance.tool_versions(),
-                "options": options,
-                "sources": sources,
-                "model": source.info,
-                "targets": entries,
-                "sha256": writer.sha256,
-            }
-        )
+        manifest: Manifest = {
+            "format": RANKS_FORMAT_VERSION if ranks else FORMAT_VERSION,
+            "tools": provenance.tool_versions(),
+            "options": options,
+            "sources": sources,
+            "model": source.info,
+            "targets": entries,
+            "sha256": writer.sha256,
+        }
+        writer.finish({**manifest, "ranks": ranks} if ranks else manifest)
 
 
 def _check_output(path: Path) -> Path:
@@ -252,6 +274,8 @@ def build(
     calibration: PathLike | None = None,
     calibrate: bool = True,
     draft: PathLike | None = None,
+    tp: int = 1,
+    expert_loads: PathLike | None = None,
     max_context: int | None = None,
     fusion_depth: int | None = None,
     random_weights: bool = False,
@@ -267,7 +291,7 @@ def build(
         if value is not None and not (isinstance(value, int) and value >= least):
             raise BuildError(f"{option} is {value!r}; give a whole number of at least {least}.")
     chosen = choose_targets(targets)
-    lossy = Lossy(quant, bits, kv_dtype, calibration, calibrate)
+    lossy, parallel = Lossy(quant, bits, kv_dtype, calibration, calibrate), Parallel(chosen, tp, expert_loads)
     for target in chosen:
         if isinstance(target, Provider) and (quant or kv_dtype):
             raise refusal(target, "dequantization", f"Leave out {'--quant' if quant else '--kv-dtype'}.")
@@ -275,6 +299,10 @@ def build(
             if draft not in (None, NO_DRAFT):
                 raise refusal(target, "a draft model", "Leave out --draft.")
             draft = NO_DRAFT
+    if parallel.ranks:
+        if draft not in (None, NO_DRAFT):
+            raise BuildError("--draft cannot go with --tp. Leave one out.")
+        draft = NO_DRAFT
     measured = catalogue.read_schedules(Path(schedules)) if schedules else {}
     path = _check_output(Path(output)) if output else None
     source = read_source(model, max_context, random_weights, head=draft is None, **reading)
@@ -288,6 +316,7 @@ def build(
             if drafter:
                 prepared, second = with_draft(prepared, drafter, lossy, draft_store, progress)
                 options["draft"] = drafter.info["name"]
+            prepared = parallel.apply(prepared)
             for target in chosen:
                 if isinstance(target, Gpu):
                     target = replace(target, schedules=target.schedules | measured)
@@ -300,13 +329,15 @@ def build(
                 compilation.fit(progress)
             options |= {"calibrated": prepared.calibrated, "max_context": max_context}
             options |= provenance.file_options(calibration=calibration, schedules=schedules)
+            if parallel.ranks:
+                options |= {"tp": tp} | provenance.file_options(expert_loads=expert_loads)
             if source.tensors and (prepared.calibrated or kv_dtype):
                 options["calibrated_on"] = provenance.arithmetic(quant)
             expected = None
             if reference and source.tensors:
                 with bar("Computing reference logits", progress) as report:
                     expected = expect_logits(source, prepared, report)
-            write_artifact(path, source, prepared.read, compilations, options, progress, expected)
+            write_artifact(path, source, prepared.read, compilations, options, progress, expected, parallel.ranks)
     except OSError as error:
         raise BuildError(f"cannot build {path}: {error}. Check the free space and permissions there.") from error
     return path

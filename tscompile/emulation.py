@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import ExitStack
 
+from tscompile.errors import BuildError
 from tscompile.frontend import PathLike
 from tsrun.artifact import Artifact
 from tsrun.devices import select_targets
@@ -19,12 +20,18 @@ def _interpreter(artifact: Artifact, target: TargetEntry) -> tuple[Device, str]:
     from tscompile.codegen.gpu.emulator import EXECUTED, EmulatedDriver
     from tsrun.devices.gpu import GpuDevice
 
+    if "ranks" in artifact.manifest:
+        from tscompile import turns
+
+        return turns.in_turn(artifact, target, EmulatedDriver), f"{EXECUTED}. {turns.EXECUTED}"
     return GpuDevice(artifact, target, EmulatedDriver()), EXECUTED
 
 
 def _qemu(artifact: Artifact, target: TargetEntry) -> tuple[Device, str]:
     from tscompile.codegen.cpu.emulator import open_emulated
 
+    if "ranks" in artifact.manifest:
+        raise BuildError("CPU ranks cannot be emulated. Verify them on their own processor, or build without --tp.")
     return open_emulated(artifact, target)
 
 

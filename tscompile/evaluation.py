@@ -11,8 +11,9 @@ from tscompile.errors import BuildError
 from tscompile.frontend import read_source
 from tscompile.ir import storage
 from tscompile.ir.constants import Banks, Stored
-from tscompile.ir.graph import Graph
+from tscompile.ir.graph import Graph, Node
 from tscompile.ir.ops import Banked
+from tscompile.ir.parallel import AllReduce
 from tscompile.ir.quantized import TORCH_DTYPES, Data, Quantized
 from tscompile.ir.types import Weight
 from tscompile.ir.weights import Reader
@@ -48,13 +49,13 @@ def join_parts(arrays: dict[str, torch.Tensor], kind: Weight) -> Data:
     return Quantized(format, codes[:, : kind.shape[1]], row_scales, arrays.get("_scales"), arrays.get("_zeros"))
 
 
-def stored_model(artifact: Artifact, target: TargetEntry) -> tuple[Graph, Reader]:
+def stored_model(artifact: Artifact, target: TargetEntry, rank: int = 0) -> tuple[Graph, Reader]:
     """Experts are read one at a time."""
     try:
         graph = storage.from_data(json.loads(artifact.read(target["graph"])))
     except (LookupError, TypeError, AttributeError, ImportError):
         raise BuildError(f"{artifact.path} has no graph that this release can evaluate. Build it again.") from None
-    entries = artifact.plan(target)["weights"]
+    entries = artifact.plan(target, rank)["weights"]
     counts = {node.inputs[1]: node.op.banks for node in graph.nodes if isinstance(node.op, Banked)}
     banks = {name: Banks(tuple(Stored(f"{name} {bank}") for bank in range(count))) for name, count in counts.items()}
 
@@ -71,13 +72,21 @@ def stored_model(artifact: Artifact, target: TargetEntry) -> tuple[Graph, Reader
     return replace(graph, constants=graph.constants | banks), read
 
 
-def _logits(title: str, graph: Graph, read: Reader, ids: list[int]) -> torch.Tensor:
-    walk = Walk(graph, read, [ids])
+def _advance(walks: list[Walk], node: Node) -> None:
+    total = (
+        [torch.stack([walk.values[node.inputs[0]] for walk in walks]).sum(0)] if isinstance(node.op, AllReduce) else []
+    )
+    for walk in walks:
+        walk.advance(node, (lambda _: tuple(total)) if total else None)
+
+
+def _logits(title: str, ranks: list[tuple[Graph, Reader]], ids: list[int]) -> torch.Tensor:
+    walks, graph = [Walk(*rank, [ids]) for rank in ranks], ranks[0][0]
     with bar(title) as report:
-        for node in walk.nodes(report):
-            walk.advance(node)
-    walk.advance(graph.nodes[-1])
-    return walk.values[graph.result].cpu()
+        for node in walks[0].nodes(report):
+            _advance(walks, node)
+    _advance(walks, graph.nodes[-1])
+    return walks[0].values[graph.result].cpu()
 
 
 def verify_weights(
@@ -94,13 +103,14 @@ def verify_weights(
         info, options, target = opened.manifest["model"], opened.manifest["options"], select_targets(opened, device)[0]
         if info["random_weights"]:
             raise BuildError(f"{artifact} has random weights. Build it without --random-weights to verify it.")
-        stored, ids = stored_model(opened, target), sample_tokens(info, Tokenizer(opened), text, tokens)
+        stored = [stored_model(opened, target, rank) for rank in range(opened.manifest.get("ranks", 1))]
+        ids = sample_tokens(info, Tokenizer(opened), text, tokens)
         source = read_source(against, options.get("max_context"), False, revision, lora)
         if source.info["vocabulary"] != info["vocabulary"]:
             raise BuildError(f"{against} and {artifact} have different vocabularies. Name the artifact's own model.")
         assert source.tensors
-        expected = _logits("Evaluating the source model", source.graph, source.tensors.read, ids)
-        found = _logits("Evaluating the stored weights", *stored, ids)
+        expected = _logits("Evaluating the source model", [(source.graph, source.tensors.read)], ids)
+        found = _logits("Evaluating the stored weights", stored, ids)
     quantized = any(isinstance(kind, Weight) and kind.quantization for kind in source.graph.types.values())
     limit = kl_limit(target["backend"], options, quantized)
     return Verdict(target["name"], EXECUTED, limit, {"stored weights": agreement(expected, found)})

@@ -9,6 +9,7 @@ from typing import Any
 from tscompile.driver import Compilation, choose_targets
 from tscompile.frontend import PathLike, read_source
 from tscompile.ir.types import Weight
+from tscompile.parallel import Parallel
 from tscompile.passes.cost import CONTEXT
 from tscompile.quant.options import Lossy
 from tscompile.quant.store import Store
@@ -23,6 +24,7 @@ class Forecast:
     model: str
     parameters: int
     target: str
+    ranks: int  # sizes are those of one
     memory: int  # the GPU's, or for a CPU this machine's
     weights: int
     activations: int
@@ -51,7 +53,11 @@ class Forecast:
             "prefill": f"{self.prefill_tokens_per_second:,.0f} tokens a second, predicted",
         }
         lines = (f"  {title:12} {value}" for title, value in rows.items() if value)
-        return "\n".join([f"{self.model} on {self.target}: {self.parameters:,} parameters", *lines])
+        place = f"{self.ranks} ranks of {self.target}" if self.ranks > 1 else self.target
+        title = f"{self.model} on {place}: {self.parameters:,} parameters" + "; sizes are for each rank" * (
+            self.ranks > 1
+        )
+        return "\n".join([title, *lines])
 
 
 def forecast(
@@ -60,12 +66,15 @@ def forecast(
     *,
     max_context: int | None = None,
     revision: str | None = None,
+    tp: int = 1,
+    expert_loads: PathLike | None = None,
     **lossy: Any,
 ) -> list[Forecast]:
     """One for each target. The options are those of `build`. No weights are downloaded or read."""
+    parallel = Parallel(choose_targets(targets), tp, expert_loads)
     chosen, source = choose_targets(targets), read_source(model, max_context, True, revision)
     with closing(Store()) as store:
-        prepared = Lossy(**lossy).apply(source, store, progress=False)
+        prepared = parallel.apply(Lossy(**lossy).apply(source, store, progress=False))
     forecasts, context = [], source.info["max_context"]
     for target in chosen:
         compilation = Compilation(source, prepared, target)
@@ -78,9 +87,10 @@ def forecast(
                 model=source.info["name"],
                 parameters=source.info["parameters"],
                 target=target.name,
+                ranks=tp,
                 memory=target.memory
                 if isinstance(target, Gpu | Provider) and target.memory
-                else os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGESIZE"),
+                else os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGESIZE") // tp,
                 weights=sum(graph.type(name, Weight).bytes for name in graph.constants),
                 activations=max(bucket["arena_bytes"] for bucket in buckets),
                 kv_per_token=compilation.page_bytes // target.page_tokens,

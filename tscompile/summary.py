@@ -40,6 +40,8 @@ def as_text(summary: dict[str, Any]) -> str:
         f"format {summary['format']}, {summary['bytes'] / 1e6:,.1f} MB, built with "
         + ", ".join(f"{tool} {number}" for tool, number in summary["tools"].items()),
     ]
+    if ranks := summary["options"].get("tp"):
+        lines.append(f"{ranks} ranks; the sizes below are for each")
     for role, source in summary.get("sources", {}).items():
         place = " at ".join(filter(None, (source["repository"], source["revision"]))) or "a folder"
         lines.append(f"{role} from {place}, licence {source['licence'] or 'not declared'}")

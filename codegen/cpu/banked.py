@@ -22,12 +22,12 @@ def _sort(context: Context, op: Banked, picks: Expr) -> tuple[Memory, Memory]:
 
     with tir.loop(op.banks + 1) as bank:
         starts.store(bank, index(0))
-    with tir.loop(picks) as pick:
-        starts.store(bank := bank_of(pick), starts.load(bank) + 1)
+    with tir.loop(picks) as pick, tir.when((bank := bank_of(pick)) >= 0):  # a negative one is another rank's
+        starts.store(bank, starts.load(bank) + 1)
     with tir.loop(op.banks) as bank:
         starts.store(bank + 1, starts.load(bank + 1) + starts.load(bank))
-    with tir.loop(picks) as pick:
-        starts.store(bank := bank_of(pick), starts.load(bank) - 1)
+    with tir.loop(picks) as pick, tir.when((bank := bank_of(pick)) >= 0):
+        starts.store(bank, starts.load(bank) - 1)
         order.store(starts.load(bank), pick)
     return order, starts
 
@@ -61,7 +61,7 @@ def emit(context: Context) -> None:
     context.team.wait()
     picks = let(context.memory["count"].integer(0) * op.slots)
     order, starts = _sort(context, op, picks)
-    x = _stage(context, op, order, picks)
+    x = _stage(context, op, order, let(starts.load(op.banks)))
 
     def blocks_of(bank: Expr) -> Expr:
         return let((starts.load(bank + 1) - starts.load(bank) + m - 1) // m)

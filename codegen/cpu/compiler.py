@@ -9,7 +9,20 @@ import tvm
 from tvm import tirx
 
 from tscompile.codegen.backend import parameter_dtypes
-from tscompile.codegen.cpu import attention, banked, delta, isa, latent, linear, pool, route, rows, tir, vectors
+from tscompile.codegen.cpu import (
+    all_reduce,
+    attention,
+    banked,
+    delta,
+    isa,
+    latent,
+    linear,
+    pool,
+    route,
+    rows,
+    tir,
+    vectors,
+)
 from tscompile.codegen.spec import Spec
 from tscompile.ir.ops import Banked, require
 from tscompile.targets import Cpu
@@ -24,6 +37,7 @@ EMITTERS = {
     "delta_rule": delta.emit,
     "latent_attention": latent.emit,
     "route": route.emit,
+    "all_reduce": all_reduce.emit,
 }
 
 
@@ -36,7 +50,8 @@ def _kernel(symbol: str, spec: Spec, target: Cpu) -> Any:
 
     pointers = parameter_dtypes(spec)
     require(len(pointers) <= MOST_ARGUMENTS, f"{symbol} has more arguments than the pool passes")
-    return tir.function(symbol, pool.KERNEL_PARAMETERS | pointers, pool.prelude() + vectors.prelude(target), body)
+    prelude = pool.prelude() + vectors.prelude(target) + all_reduce.PRELUDE * ("world" in pointers)
+    return tir.function(symbol, pool.KERNEL_PARAMETERS | pointers, prelude, body)
 
 
 def compile_object(symbol: str, spec: Spec | None, target: Cpu) -> bytes:

@@ -79,8 +79,20 @@ class VectorTiles(Tiles):
         memory, start = self.memory[name], self.row * self.spec.type(name, Tensor).stride
         staged = Memory.on_stack(self.lanes, memory.dtype)
         with tir.loop(self.lanes) as lane:
-            staged.store(lane, memory.load(start + self.memory[order].integer(self.column + lane)))
+            staged.store(lane, memory.load(start + tir.maximum(self.memory[order].integer(self.column + lane), 0)))
         return vectors.read(staged, 0, self.lanes)
+
+    def look_up(self, table: str, places: str, turns: int, length: int) -> Expr:
+        start = self.row * self.spec.type(places, Tensor).stride + self.column
+        staged = Memory.on_stack(self.lanes, "f32")
+        with tir.loop(self.lanes) as lane:
+            place = self.row % turns * length + self.memory[places].integer(start + lane)
+            staged.store(lane, self.memory[table].load(place))
+        return vectors.read(staged, 0, self.lanes)
+
+    def unless_negative(self, guard: Expr, tile: Expr) -> Expr:
+        zero = splat(0.0, self.lanes)
+        return tir.select(guard < zero, zero, tile)
 
     def position(self, index: str) -> Expr:
         return splat(self.memory[index].load(self.row).astype("float32"), self.lanes)

@@ -1,6 +1,7 @@
 """Lowers a GPU target's buckets to launches, and compiles their kernels side by side."""
 
 import json
+from bisect import bisect
 from collections import defaultdict
 from collections.abc import Iterable
 from importlib.metadata import version
@@ -14,12 +15,13 @@ from tscompile.codegen.gpu import compiler, programs
 from tscompile.codegen.gpu.porting import port
 from tscompile.codegen.gpu.rendering import Program
 from tscompile.codegen.spec import Spec
+from tscompile.ir.graph import Graph
 from tscompile.ir.schedule import Schedule
 from tscompile.ir.types import Tensor
 from tscompile.passes.memory import SAMPLER_SCRATCH
-from tscompile.passes.problems import Problem, problem_of, row_limit
+from tscompile.passes.problems import Problem, Reduce, problem_of, row_limit
 from tscompile.targets import Gpu
-from tsrun.schema import Argument, KernelEntry, Launch, Requirements
+from tsrun.schema import Argument, Bucket, KernelEntry, Launch, Requirements, SumEntry
 
 
 def compile_programs(wanted: Iterable[Program], target: Gpu, progress: Progress) -> dict[str, bytes]:
@@ -53,6 +55,21 @@ class GpuBackend(Backend):
         places |= {region: [region, 0] for region in ("feed", "seen", "results")}
         arguments = [places[name] + program.tensor_maps.get(name, []) for name in program.signature]
         return {"kernel": program.symbol, "grid": program.grid, "arguments": arguments}
+
+    def lower(self, graph: Graph, tokens: int) -> Bucket:
+        bucket, arena = super().lower(graph, tokens), Frame(graph, tokens).memory.arena
+        nodes = [launch.get("node", len(graph.nodes)) for launch in bucket["launches"]]
+        for index, node in enumerate(graph.nodes):
+            if isinstance(problem := problem_of(graph, node, tokens), Reduce):
+                entry = SumEntry(
+                    before=bisect(nodes, index),
+                    terms=arena[node.inputs[0]],
+                    result=arena[node.outputs[0]],
+                    length=problem.rows * problem.terms.stride,
+                    dtype=problem.terms.dtype,
+                )
+                bucket.setdefault("sums", []).append(entry)
+        return bucket
 
     def launches(self, frame: Frame) -> list[Launch]:
         graph, launches = frame.graph, []

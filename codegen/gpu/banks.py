@@ -18,6 +18,7 @@ class BankView:
     shares: str | None
     stride: int  # of the choices
     one_row: bool
+    spread: bool  # over ranks, so that a choice may be negative
 
     @staticmethod
     def of(spec: Spec) -> "BankView | None":
@@ -27,11 +28,17 @@ class BankView:
         (rows, depth), (choices, shares) = spec.type(weight, Weight).shape, [*routing, None, None][:2]
         own_inputs, stride = spec.type(x, Tensor).width > depth, Tensor("tokens", op.slots).stride
         one_row = spec.schedule.algorithm == "gemv"
-        return BankView(op.banks, op.slots, rows // op.banks, depth, own_inputs, choices, shares, stride, one_row)
+        sides = (op.banks, op.slots, rows // op.banks, depth)
+        return BankView(*sides, own_inputs, choices, shares, stride, one_row, bool(op.ranks))
 
     @property
     def mixed(self) -> bool:
         return self.shares is not None
+
+    @property
+    def masked(self) -> bool:
+        """Whether some columns belong to other ranks' experts, and must not be read."""
+        return self.mixed and self.spread
 
     @property
     def waits_first(self) -> bool:

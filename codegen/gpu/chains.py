@@ -138,8 +138,15 @@ class SourceTiles(Tiles):
         return Code(f"{self._load(self.loads, f'{table} + {offset}', self._live + self._inside(1))}.to(tl.float32)")
 
     def take_columns(self, name: str, order: str) -> Code:
-        place = f"{name} + row * {self.spec.type(name, Tensor).stride} + {self.read(order)}.to(tl.int32)"
+        column = f"tl.maximum({self.read(order)}.to(tl.int32), 0)"
+        place = f"{name} + row * {self.spec.type(name, Tensor).stride} + {column}"
         return Code(f"{self._load(self.loads, place, self._live)}.to(tl.float32)")
+
+    def look_up(self, table: str, places: str, turns: int, length: int) -> Code:
+        return self._load(self.loads, f"{table} + row % {turns} * {length} + {self.read(places)}.to(tl.int32)", [])
+
+    def unless_negative(self, guard: Code, tile: Code) -> Code:
+        return Code(f"tl.where({guard} < 0, 0.0, {tile})")
 
     def position(self, index: str) -> Code:
         return Code(f"{self._index(index)}.to(tl.float32)")

@@ -15,7 +15,7 @@ import torch
 from tscompile.codegen.gpu.compiler import load_function
 from tscompile.errors import BuildError
 from tsrun.artifact import Artifact
-from tsrun.devices.driver import Call, Transfer
+from tsrun.devices.driver import Call, Sum, Transfer
 
 EXECUTED = (
     "its kernels' Triton source, with its schedules, launch plan and weights, in Triton's interpreter. "
@@ -78,9 +78,10 @@ class EmulatedDriver:
     def zero(self, address: int, size: int) -> None:
         ctypes.memset(address, 0, size)
 
-    def record(self, artifact: Artifact, calls: list[Call]) -> Callable[[], None]:
+    def record(self, artifact: Artifact, calls: list[Call | Sum]) -> Callable[[], None]:
         launches = []
         for call in calls:
+            assert isinstance(call, Call), "ranks take turns, and sum between their launches"
             if call.symbol not in self._functions:
                 folder = Path(tempfile.mkdtemp(dir=self._folder.name))
                 source = artifact.read(call.kernel["source"]).decode()

@@ -45,6 +45,8 @@ def render(spec: Spec, rows: int, target: Gpu) -> list[Program]:
             return banked_gemm(spec, rows, banks) if (banks := BankView.of(spec)) else gemm(spec, rows, target)
         case "delta_rule":
             return delta(spec, rows, target)
+        case "all_reduce":  # the runtime records the library's launch
+            return []
         case "route":
             return [_route(spec, rows)]
         case "latent_attention":

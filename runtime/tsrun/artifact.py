@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, cast, get_args, get_origin, is_typeddict
 
 from tsrun.errors import ArtifactError
-from tsrun.schema import FORMAT_VERSION, MANIFEST, Manifest, Plan, TargetEntry
+from tsrun.schema import FORMAT_VERSION, MANIFEST, RANKS_FORMAT_VERSION, Manifest, Plan, TargetEntry
 
 MEMBER_ALIGNMENT = 4096
 LOCAL_HEADER = struct.Struct("<26xHH")  # ends with the lengths of the name and of the extra field
@@ -44,8 +44,8 @@ def _conforms(value: Any, kind: Any) -> bool:
 class Artifact:
     """An open artifact. The mapping keeps its contents alive even if a new build replaces the file."""
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = Path(path)
+    def __init__(self, path: str | os.PathLike[str], rank: int | None = None) -> None:
+        self.path, self.rank = Path(path), rank
         try:
             self._file = self.path.open("rb")
         except OSError as error:
@@ -66,12 +66,12 @@ class Artifact:
             version = int(self.manifest["format"])
         except UNREADABLE as error:
             raise self._damaged(f"it is truncated or is not an artifact ({error})") from None
-        if version != FORMAT_VERSION:
+        if version not in (FORMAT_VERSION, RANKS_FORMAT_VERSION):
             raise ArtifactError(
-                f"{self.path} has format version {version}, and this tsrun reads version {FORMAT_VERSION}. "
+                f"{self.path} has format version {version}, and this tsrun reads up to {RANKS_FORMAT_VERSION}. "
                 "Upgrade tsrun, or build the model again with this release."
             )
-        if not _conforms(self.manifest, Manifest):
+        if not _conforms(self.manifest, Manifest) or ("ranks" in self.manifest) != (version == RANKS_FORMAT_VERSION):
             raise self._damaged("its manifest is incomplete")
         self.mapping = mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ)
 
@@ -122,8 +122,13 @@ class Artifact:
         if os.preadv(self._file.fileno(), [buffer], offset) != len(buffer):
             raise self._damaged("it was cut short while loading")
 
-    def plan(self, target: TargetEntry) -> Plan:
-        return cast(Plan, json.loads(self.read(target["plan"])))
+    def plan(self, target: TargetEntry, rank: int | None = None) -> Plan:
+        """With the weights of a rank: by default, the one that it was opened for."""
+        plan = cast(Plan, json.loads(self.read(target["plan"])))
+        for weight in plan["weights"].values():
+            if "members" in weight:
+                weight["member"] = weight["members"][rank or self.rank or 0]
+        return plan
 
     def close(self) -> None:
         self._file.close()

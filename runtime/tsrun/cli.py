@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import tsrun
 from tsrun import console
+from tsrun.ranks import follow_unless_first
 from tsrun.sampling import RANGES
 from tsrun.server.settings import Settings
 
@@ -199,4 +200,5 @@ def main(artifact: str | None = None) -> None:
     """A package gives its own `artifact`, and its commands take none."""
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # numpy would start a thread a core, and tsrun uses no BLAS
     given = _parser(artifact).parse_args()
+    console.run(lambda: follow_unless_first(given.artifact))
     console.run(lambda: given.command(given))

@@ -3,6 +3,7 @@
 from typing import Any, NotRequired, TypedDict
 
 FORMAT_VERSION = 1
+RANKS_FORMAT_VERSION = 2  # the same with `ranks`, which a reader of version 1 would take for one model
 MANIFEST = "manifest.json"
 REFERENCE = "reference.json"
 TOKENIZER_OUTLINE = "tokenizer/outline.json"
@@ -67,6 +68,7 @@ class Manifest(TypedDict):
     tools: dict[str, str]
     options: dict[str, Any]
     sources: NotRequired[dict[str, Origin]]
+    ranks: NotRequired[int]
     model: ModelInfo
     targets: list[TargetEntry]
     sha256: dict[str, str]
@@ -92,6 +94,7 @@ class WeightEntry(TypedDict):
     dtype: str
     bytes: int
     member: NotRequired[str]
+    members: NotRequired[list[str]]  # by rank, where they differ
     fill: NotRequired[Fill]
 
 
@@ -121,6 +124,14 @@ class Launch(TypedDict):
     node: NotRequired[int]
 
 
+class SumEntry(TypedDict):
+    before: int  # the launch that follows it
+    terms: int  # offsets in the arena
+    result: int
+    length: int
+    dtype: str
+
+
 class Choice(TypedDict):
     problem: str
     schedule: str
@@ -134,6 +145,7 @@ class Bucket(TypedDict):
     logits_offset: int
     logits_stride: int
     launches: list[Launch]
+    sums: NotRequired[list[SumEntry]]  # over the ranks, on a GPU
     choices: list[Choice]
     scratch_per_page: NotRequired[int]
 

@@ -23,6 +23,8 @@ def build(
     calibration: Annotated[Path | None, Option(help="With --quant: a UTF-8 text file to calibrate on.")] = None,
     no_calibration: Annotated[bool, Option("--no-calibration", help="With --quant: plain rounding.")] = False,
     draft: Annotated[str | None, Option(help="A small model or trained head that guesses tokens, or none.")] = None,
+    tp: Annotated[int | None, Option(help="Split the model among this many GPUs, or CPU processes.")] = None,
+    expert_loads: Annotated[Path | None, Option(help="With --tp: a file from `tscompile profile`.")] = None,
     max_context: Annotated[int | None, Option(help="The most tokens in a sequence. Default: the model's.")] = None,
     fusion_depth: Annotated[int | None, Option(help="The most operations to fuse in a row; 0 is none.")] = None,
     random_weights: Annotated[bool, Option("--random-weights", help="For benchmarks; needs only config.json.")] = False,
@@ -48,6 +50,7 @@ def build(
         raise tscompile.BuildError("there is nothing to build. Give a model, or --recipe FILE.")
     optional: dict[str, Any] = {"quant": quant, "kv_dtype": kv_dtype, "bits": bits, "calibration": calibration}
     optional |= {"calibrate": False if no_calibration else None, "revision": revision, "lora": lora}
+    optional |= {"tp": tp, "expert_loads": expert_loads}
     if dry_run:
         from tscompile.forecast import forecast
 

@@ -81,4 +81,30 @@ class Converted:
         return str(self.source)
 
 
-Constant = Stored | Converted | Literal | Stacked | Permuted | Banks | TransposedBlocks
+@dataclass(frozen=True)
+class Share:
+    """One part of a `Split` of the source's rows or columns from `start` to `stop`. Padding columns are zero."""
+
+    source: "Constant"
+    start: int
+    stop: int
+    unit: int
+    part: tuple[int, ...]
+    columns: bool
+    group: int  # of quantized columns, which may be smaller than the source's
+
+    def __str__(self) -> str:
+        return f"{'columns' if self.columns else 'rows'}({self.source})"
+
+
+@dataclass(frozen=True)
+class ByRank:
+    """Each rank has one of the parts."""
+
+    parts: tuple["Constant", ...]
+
+    def __str__(self) -> str:
+        return f"by_rank({self.parts[0]}, ...)"
+
+
+Constant = Stored | Converted | Literal | Stacked | Permuted | Banks | TransposedBlocks | Share | ByRank

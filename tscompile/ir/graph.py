@@ -8,6 +8,7 @@ from typing import TypeVar
 
 from tscompile.ir.constants import Constant
 from tscompile.ir.ops import Anchor, Op, expect
+from tscompile.ir.parallel import Placement
 from tscompile.ir.schedule import Schedule
 from tscompile.ir.types import Hidden, Index, Tensor, Type, Weight
 
@@ -73,6 +74,7 @@ class Graph:
     result: str
     notes: tuple[str, ...] = ()  # why the last pass declined a rewrite
     memory: MemoryPlan | None = None
+    placements: dict[str, Placement] = field(default_factory=dict)  # of the values that are not whole on every rank
 
     def type(self, name: str, kind: type[T]) -> T:
         return expect(self.types[name], kind)
@@ -101,6 +103,7 @@ class Builder:
     def __init__(self, source: Graph | None = None) -> None:
         self.types: dict[str, Type] = dict(source.types if source else INPUTS)
         self.constants = dict(source.constants) if source else {}
+        self.placements = dict(source.placements) if source else {}
         self.nodes: list[Node] = []
         self.notes: list[str] = []
         self._counts: dict[str, int] = defaultdict(int)
@@ -141,4 +144,4 @@ class Builder:
                     needed.update(inner.inputs, inner.outputs)
         types = {name: kind for name, kind in self.types.items() if name in needed}
         constants = {name: source for name, source in self.constants.items() if name in needed}
-        return Graph(tuple(reversed(kept)), types, constants, result, tuple(self.notes))
+        return Graph(tuple(reversed(kept)), types, constants, result, tuple(self.notes), placements=self.placements)

@@ -101,6 +101,7 @@ class Banked(Product):
 
     banks: int
     slots: int
+    ranks: int = 0  # if the experts are spread over some, a negative choice is another's
 
     def infer(self, inputs: tuple[Type, ...]) -> tuple[Type, ...]:
         x, (rows, depth) = expect(inputs[0], Tensor), expect(inputs[1], Weight).shape
@@ -116,7 +117,7 @@ class Banked(Product):
 
 @dataclass(frozen=True)
 class Mix(Op):
-    """(x, shares): the sum of the equal parts of a row, each times its share."""
+    """(x, shares[, choices]): the sum of a row's equal parts, each times its share, but for those chosen negative."""
 
     def infer(self, inputs: tuple[Type, ...]) -> tuple[Type, ...]:
         slots = expect(inputs[1], Tensor).width
@@ -200,12 +201,11 @@ class Scale(Elementwise):
 
 @dataclass(frozen=True)
 class TakeColumns(Op):
-    """(x, order): the columns of x in the order that a vector of whole numbers gives."""
+    """(x, order): the columns of x that a vector of whole numbers names, and zero for a negative one."""
 
     def infer(self, inputs: tuple[Type, ...]) -> tuple[Type, ...]:
-        x = _heads(inputs[0], 1)
-        _vectors(inputs[1:], x.width)
-        return (x,)
+        (width,) = expect(inputs[1], Weight).shape
+        return (Tensor(expect(inputs[0], Tensor).rows, width),)
 
 
 ActivationKind = Literal["silu", "gelu", "gelu_tanh", "relu", "sigmoid"]

@@ -13,7 +13,8 @@ def _lines(graph: Graph, node: Node) -> Iterator[str]:
         yield from (f"  {line}" for inner in node.op.body for line in _lines(graph, inner))
         yield "}"
     else:
-        yield f"{', '.join(f'{name}: {graph.types[name]}' for name in node.outputs)} = {node.op}({arguments})"
+        results = (f"{name}: {graph.types[name]} {graph.placements.get(name, '')}".rstrip() for name in node.outputs)
+        yield f"{', '.join(results)} = {node.op}({arguments})"
 
 
 def show(graph: Graph) -> str:

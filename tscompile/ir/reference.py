@@ -18,6 +18,7 @@ from tscompile.ir.attention_reference import (
 )
 from tscompile.ir.constants import Banks
 from tscompile.ir.graph import INPUTS, Graph, Node
+from tscompile.ir.parallel import Lookup
 from tscompile.ir.recurrent import GatedDelta
 from tscompile.ir.recurrent_reference import gated_delta
 from tscompile.ir.types import Cache, Weight
@@ -122,7 +123,9 @@ class Evaluator:
             case ops.Scale(factor):
                 return x * factor
             case ops.TakeColumns():
-                return x[:, rest[0].long()]
+                return x[:, rest[0].long()].masked_fill(rest[0] < 0, 0)
+            case Lookup():
+                return rest[0].view(op.turns, -1)[torch.arange(len(x))[:, None] % op.turns, x.long()]
             case ops.Activation(kind):
                 return ACTIVATIONS[kind](x)
             case ops.Unzip():
@@ -174,8 +177,8 @@ class Evaluator:
         source, (rows, depth) = self.graph.constants[name], self.graph.type(name, Weight).shape
         choices = routing[0].long() if routing else torch.arange(op.slots).expand(len(x), -1)
         x, height = _heads(x, depth).expand(-1, op.slots, -1), rows // op.banks
-        products = x.new_empty(len(x), op.slots, height)
-        for bank in set(choices.flatten().tolist()):
+        products = x.new_zeros(len(x), op.slots, height)
+        for bank in set(choices[choices >= 0].tolist()):
             matrix = operand(source.parts[bank], self.read) if isinstance(source, Banks) else weight[bank * height :]
             products[choices == bank] = x[choices == bank] @ matrix[:height].to(x.device).T
         return _mix(products.flatten(1), routing[1]) if routing[1:] else products.flatten(1)

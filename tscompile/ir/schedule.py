@@ -12,6 +12,7 @@ Algorithm = Literal[
     "latent_attention",
     "step_attention",
     "route",
+    "all_reduce",
     "delta_rule",
     "provider",  # left to an execution provider
 ]

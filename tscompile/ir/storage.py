@@ -4,7 +4,7 @@ import dataclasses
 import importlib
 from typing import Any
 
-from tscompile.ir.constants import Stored
+from tscompile.ir.constants import Constant, Stored
 from tscompile.ir.graph import Graph
 
 CLASS = "$"
@@ -35,7 +35,8 @@ def _decode(value: Any) -> Any:
 
 def to_data(graph: Graph) -> Any:
     """Each constant becomes the stored tensor of its own name, which is its region in a plan."""
-    return _encode(dataclasses.replace(graph, constants={name: Stored(name) for name in graph.constants}, notes=()))
+    constants: dict[str, Constant] = {name: Stored(name) for name in graph.constants}
+    return _encode(dataclasses.replace(graph, constants=constants, notes=(), placements={}))
 
 
 def from_data(data: Any) -> Graph:

@@ -9,15 +9,18 @@ from tscompile.ir.constants import (
     F16_MAX,
     INPUT_LENGTH,
     Banks,
+    ByRank,
     Constant,
     Converted,
     Literal,
     Permuted,
+    Share,
     Stacked,
     Stored,
     TransposedBlocks,
 )
 from tscompile.ir.quantized import TORCH_DTYPES, Data, Quantized, as_float, rearrange_rows
+from tscompile.ir.shares import take_share
 from tscompile.ir.types import Weight
 
 Reader = Callable[[str], Data]
@@ -47,6 +50,10 @@ def materialise(source: Constant, read: Reader) -> Data:
             if dtype == "f16" and not wide.norm(dim=-1).max() * INPUT_LENGTH < 0.99 * F16_MAX:
                 raise BuildError(f"{inner} has values too large for products in fp16. Build for a CPU or GPU target.")
             return wide.to(TORCH_DTYPES[dtype])
+        case Share(inner):
+            return take_share(materialise(inner, read), source)
+        case ByRank():
+            raise AssertionError(f"{source} has no data until `for_rank` chooses a rank")
         case Banks(parts):
             return materialise(Stacked(parts), read)
         case TransposedBlocks(inner, count, dtype):

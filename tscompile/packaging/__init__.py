@@ -49,6 +49,8 @@ def package(
     with Artifact(artifact) as opened:
         if opened.mapping[:2] != b"PK":
             raise BuildError(f"{artifact} is already a package. Give the .tsa file.")
+        if "ranks" in opened.manifest:
+            raise BuildError(f"{artifact} has ranks, and a package holds no MPI or NCCL. Install tsrun with pip.")
         _check_output(path := Path(output), opened)
         machine = choose_machine(opened, machine)
         opened.check()

@@ -10,6 +10,7 @@ from tscompile.frontend import PathLike, Source
 from tscompile.ir.graph import Graph
 from tscompile.ir.types import Tensor
 from tscompile.ir.weights import Reader
+from tscompile.passes import Pass
 from tscompile.passes.kv_layout import Ranges
 from tscompile.passes.rope import pair_rope
 from tscompile.progress import bar
@@ -32,6 +33,7 @@ class Prepared:
     read: Reader
     kv_ranges: Ranges | None
     calibrated: bool
+    sharding: Pass | None = None
 
 
 def _no_data(name: str) -> NoReturn:

@@ -22,6 +22,7 @@ MATRIX = {"targets": list, "quant": list}
 BUILD = {
     **{"name": str, "source": str, "revision": str, "lora": str, "lora_revision": str, "kv_dtype": str, "bits": float},
     **{"calibration": Path, "calibrate": bool, "max_context": int, "fusion_depth": int, "schedules": Path},
+    **{"tp": int, "expert_loads": Path},
 }
 AFTER = {"verify": str, "text": Path, "tokens": int, "max_kl": float, "max_mb": float, "package": list, "machine": str}
 KINDS: dict[str, type] = MATRIX | BUILD | AFTER

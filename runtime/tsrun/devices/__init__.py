@@ -89,6 +89,10 @@ def open_device(
     chosen, ordinal = select_targets(artifact, device), (device or "").partition(":")[2]
     if threads is not None and not (isinstance(threads, int) and 1 <= threads <= 1024):
         raise RequestError(f"threads is {threads!r}; give a whole number from 1 to 1024.")
+    if "ranks" in artifact.manifest and artifact.rank is None:
+        from tsrun.ranks import open_ranks
+
+        return open_ranks(artifact, chosen, device, threads, host_cache)
     causes = []
     for target in _best_first(chosen, int(ordinal or 0)):
         try:

@@ -22,6 +22,7 @@ from tsrun.step import Step
 POOL_KERNEL = "pool"
 POOL_BYTES = 1 << 18
 MOST_ARGUMENTS = 24  # the pool passes this many words to every kernel
+WORLD_WORDS = ("MPI_Iallreduce", "MPI_Test", "FLOAT", "SUM", "COMM_WORLD")  # what a sum over ranks reads
 IDLE_SHARE = 0.1  # of the machine's memory, for pages that only the prefix cache wants
 MAP_NORESERVE = 0x4000
 MFD_CLOEXEC = 1
@@ -106,6 +107,7 @@ class CpuDevice(HostSampled):
         self._cores = cores = open_cores(artifact, plan["kernels"][POOL_KERNEL]["code"])
         self._regions = {
             "pool": cores.reserve(POOL_BYTES),
+            "world": cores.reserve(8 * len(WORLD_WORDS)),
             "step": cores.reserve(self.step_bytes),
             "arena": cores.reserve(self.arena_bytes),
             "cache": cores.reserve(self.page_capacity * plan["page_bytes"]),
@@ -121,6 +123,9 @@ class CpuDevice(HostSampled):
         self._tables: dict[int, int] = {}
         self._process = os.getpid()
         cores.start(self._addresses["pool"], self.threads)
+
+    def join(self, words: list[int]) -> None:
+        self._regions["world"].view(np.int64)[: len(words)] = words
 
     def _write_table(self, launches: list[Launch]) -> int:
         """The address of launches as the pool reads them: function, argument count, arguments; then zeros."""

@@ -16,6 +16,15 @@ class Call(NamedTuple):
     arguments: list[tuple[int, ...]]
 
 
+class Sum(NamedTuple):
+    """Over the ranks, of `length` values."""
+
+    terms: int
+    result: int
+    length: int
+    dtype: str
+
+
 class Transfer(NamedTuple):
     address: int
     size: int
@@ -48,7 +57,7 @@ class Driver(Protocol):
 
     def zero(self, address: int, size: int) -> None: ...
 
-    def record(self, artifact: Artifact, calls: list[Call]) -> Callable[[], None]:
+    def record(self, artifact: Artifact, calls: list[Call | Sum]) -> Callable[[], None]:
         """Prepares launches once; the result queues them all."""
 
     def mark(self, ticket: int) -> Callable[[], None]:

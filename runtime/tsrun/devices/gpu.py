@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from tsrun.artifact import Artifact
 from tsrun.devices.base import Device
-from tsrun.devices.driver import Call, Driver, Transfer
+from tsrun.devices.driver import Call, Driver, Sum, Transfer
 from tsrun.devices.vendor import VendorDriver
 from tsrun.devices.weights import read_weight
 from tsrun.errors import HardwareError
@@ -71,7 +71,10 @@ class GpuDevice(Device):
     def record(self, bucket: Bucket) -> Callable[[], None]:
         self._reserve_cache()
         self.driver.commit(self.addresses["arena"], bucket["arena_bytes"])
-        return self.driver.record(self._artifact, self._calls(bucket["launches"]))
+        calls, arena = list[Call | Sum](self._calls(bucket["launches"])), self.addresses["arena"]
+        for sum in reversed(bucket.get("sums", [])):
+            calls.insert(sum["before"], Sum(arena + sum["terms"], arena + sum["result"], sum["length"], sum["dtype"]))
+        return self.driver.record(self._artifact, calls)
 
     def stopwatch(self, groups: list[list[Launch]]) -> Callable[[], list[float]]:
         if not isinstance(self.driver, VendorDriver):

@@ -4,7 +4,7 @@ import ctypes
 import os
 import struct
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from ctypes import byref, c_float, c_int, c_uint64
@@ -13,7 +13,7 @@ from itertools import pairwise
 from typing import Any, ClassVar
 
 from tsrun.artifact import Artifact
-from tsrun.devices.driver import Call, Transfer
+from tsrun.devices.driver import Call, Sum, Transfer
 from tsrun.errors import HardwareError
 from tsrun.schema import Requirements
 
@@ -196,7 +196,12 @@ class VendorDriver(ABC):
                 values.append(struct.pack("<Q", address))
         return (ctypes.c_char_p * (len(values) + 2))(*values, bytes(8), bytes(8))
 
-    def record(self, artifact: Artifact, calls: list[Call]) -> Callable[[], None]:
+    def join(self, all_reduce: Callable[[Sum], None], leave: Callable[[], None]) -> None:
+        """`leave` is called at the close, after the graphs that hold the sums have gone."""
+        self._all_reduce = all_reduce
+        self._cleanup.callback(leave)
+
+    def record(self, artifact: Artifact, calls: list[Call | Sum]) -> Callable[[], None]:
         return self._capture(self._launchers(artifact, calls))
 
     def stopwatch(self, artifact: Artifact, groups: list[list[Call]]) -> Callable[[], list[float]]:
@@ -216,9 +221,15 @@ class VendorDriver(ABC):
 
         return measure
 
-    def _launchers(self, artifact: Artifact, calls: list[Call]) -> list[Callable[[], None]]:
+    def _launchers(self, artifact: Artifact, calls: Sequence[Call | Sum]) -> list[Callable[[], None]]:
+        """Only a kernel that follows one of ours may start early: a library's sum need not even be a kernel."""
         self._enter()
-        return [self._launcher(call, self._function(artifact, call), call is calls[0]) for call in calls]
+        return [
+            partial(self._all_reduce, call)
+            if isinstance(call, Sum)
+            else self._launcher(call, self._function(artifact, call), not isinstance(before, Call))
+            for before, call in zip([None, *calls], calls, strict=False)
+        ]
 
     def _capture(self, launchers: list[Callable[[], None]]) -> Callable[[], None]:
         graph = c_uint64()

@@ -1,0 +1,128 @@
+"""Ranks on this CPU, over MPI."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import sysconfig
+import time
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tiny
+import torch
+
+import tsrun
+from tsrun.artifact import Artifact
+
+slow = pytest.mark.slow
+MPIRUN = Path(sysconfig.get_path("scripts"), "mpirun")
+QUICK = [("llama", 2, None), ("deepseek_v3", 4, "int4")]
+EVERY = [(name, ranks, quant) for name in tiny.MODELS for ranks in (2, 4) for quant in (None, "int4", "int8", "fp8")]
+
+
+def options(quant):
+    return {"max_context": 64} | ({"quant": quant, "calibrate": False} if quant else {})
+
+
+@pytest.fixture
+def pair(checkpoint, artifact):
+    return artifact(checkpoint("llama"), "host", tp=2, **options(None))
+
+
+def descendants(pid):
+    children = [int(n) for task in Path(f"/proc/{pid}/task").iterdir() for n in (task / "children").read_text().split()]
+    return [found for child in children for found in (child, *descendants(child))]
+
+
+def alive(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] != "Z"
+    except OSError:
+        return False
+
+
+def assert_ended(pids):
+    for _ in range(600):
+        if not any(map(alive, pids)):
+            return
+        time.sleep(0.05)
+    pytest.fail(f"{list(filter(alive, pids))} are still running")
+
+
+def load_watched(path):
+    """With the processes that loading it started. The last is a rank."""
+    before = descendants(os.getpid())
+    return tsrun.load(path), [pid for pid in descendants(os.getpid()) if pid not in before]
+
+
+@pytest.mark.parametrize(("name", "ranks", "quant"), [pytest.param(*c, marks=[slow] * (c not in QUICK)) for c in EVERY])
+def test_ranks_match_one(checkpoint, load, name, ranks, quant):
+    one, many = (load(checkpoint(name), **more, **options(quant)) for more in ({}, {"tp": ranks}))
+    ids, errors = tiny.tokens(50), []
+    # Sums in another order can tip an activation to the next 16-bit or 8-bit value.
+    tolerance = 1e-5 if tiny.MODELS[name][1] == torch.float32 and quant in (None, "fp8") else 2e-2
+    for how in ({}, {"positions": [49]}, {"positions": range(44, 50), "stepwise": True}):
+        errors.append(tiny.error(many.logits(ids, **how), torch.from_numpy(one.logits(ids, **how))))
+    print(f"{name}, {ranks} ranks, {quant}: {max(errors):.1e}")
+    assert max(errors) < tolerance
+    settings = {"max_tokens": 8, "ignore_eos": True, "temperature": 0, "repetition_penalty": 1.3}
+    assert many.generate(ids[:20], **settings).token_ids == one.generate(ids[:20], **settings).token_ids
+
+
+def test_only_sharded_artifacts_have_a_format_that_older_readers_refuse(checkpoint, artifact, pair):
+    for path, format in ((pair, 2), (artifact(checkpoint("llama"), "host", **options(None)), 1)):
+        assert json.loads(zipfile.ZipFile(path).read("manifest.json"))["format"] == format
+
+
+def test_a_rank_has_matrices_of_its_own(pair):
+    members = []
+    for rank in (0, 1):
+        with Artifact(pair, rank) as opened:
+            weights = opened.plan(opened.manifest["targets"][0])["weights"].values()
+            members.append({weight["member"] for weight in weights if "," in weight["type"]})
+    assert members[0] and members[0].isdisjoint(members[1])
+
+
+def test_a_dead_rank_fails_requests_and_ends_the_others(pair):
+    model, started = load_watched(pair)
+    with model:
+        stream = model.stream([1, 2, 3], ignore_eos=True, speculate=False)
+        next(stream)
+        os.kill(started[-1], signal.SIGKILL)
+        with pytest.raises(tsrun.HardwareError, match="has stopped"):
+            list(stream)
+        assert_ended(started)
+        with pytest.raises(tsrun.HardwareError, match="has stopped"):
+            model.generate([1, 2, 3])
+
+
+def test_ranks_end_with_the_process_that_started_them(pair):
+    script = "import sys, tsrun; model = tsrun.load(sys.argv[1]); print(flush=True); input()"
+    with subprocess.Popen([sys.executable, "-c", script, pair], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as owner:
+        owner.stdout.readline()
+        started = descendants(owner.pid)
+        owner.kill()
+    assert len(started) > 2
+    assert_ended(started)
+
+
+def test_under_mpirun_the_first_rank_answers(pair, tmp_path):
+    script = (
+        "import sys, numpy, tsrun; numpy.save(sys.argv[2], tsrun.load(sys.argv[1]).logits([5, 6, 7])); print('done')"
+    )
+    command = [sys.executable, "-c", script, pair, tmp_path / "logits.npy"]
+    assert subprocess.check_output([MPIRUN, "-n", "2", *command], text=True, timeout=120) == "done\n"
+    model, started = load_watched(pair)
+    with model:
+        np.testing.assert_array_equal(np.load(tmp_path / "logits.npy"), model.logits([5, 6, 7]))
+    assert_ended(started)
+
+
+def test_mpirun_with_another_count_is_refused(pair):
+    command = [MPIRUN, "-n", "3", sys.executable, "-m", "tsrun", "bench", pair]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert result.returncode and result.stderr.count("built for 2 ranks, and MPI has 3") == 1

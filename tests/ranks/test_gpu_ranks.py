@@ -1,0 +1,66 @@
+"""A GPU target's ranks in turn, in the interpreter and on an H100, and NCCL with one rank on an H100."""
+
+import pytest
+import tiny
+import torch
+
+import tscompile
+import tsrun
+from tscompile.parallel import Parallel
+from tscompile.turns import in_turn
+from tsrun.artifact import Artifact
+from tsrun.devices.cuda import CudaDriver
+from tsrun.model import Model
+from tsrun.text.tokenizer import Tokenizer
+
+hopper = pytest.mark.skipif(
+    not (torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)), reason="needs a Hopper GPU"
+)
+CASES = [("llama", None), ("deepseek_v3", None), ("deepseek_v3", "int4"), ("qwen3_moe", "fp8"), ("qwen3_5", "int8")]
+CASES = [case for case in CASES if case[0] in tiny.MODELS]
+
+
+def options(quant, context):
+    return {"max_context": context} | ({"quant": quant, "calibrate": False} if quant else {})
+
+
+def assert_match(many, one, length, tolerance=2e-2):
+    ids = tiny.tokens(length)
+    for how in ({"positions": [1, length - 1]}, {"positions": range(length - 3, length), "stepwise": True}):
+        errors = [
+            tiny.error(a, torch.from_numpy(b))
+            for a, b in zip(many.logits(ids, **how), one.logits(ids, **how), strict=True)
+        ]
+        print(f"{max(errors):.1e}")
+        assert max(errors) < tolerance
+    settings = {"max_tokens": 3, "ignore_eos": True, "temperature": 0}
+    assert many.generate(ids[:5], **settings).token_ids == one.generate(ids[:5], **settings).token_ids
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "quant"), CASES)
+def test_two_ranks_in_the_interpreter(checkpoint, load, name, quant):
+    many, one = (load(checkpoint(name), "emulated", **more, **options(quant, 16)) for more in ({"tp": 2}, {}))
+    assert_match(many, one, 12)
+
+
+@hopper
+@pytest.mark.parametrize(("name", "quant"), CASES)
+def test_two_ranks_in_turn_on_an_h100(checkpoint, artifact, load, name, quant):
+    opened = Artifact(artifact(checkpoint(name), "h100", tp=2, **options(quant, 256)))
+    (target,) = opened.manifest["targets"]
+    device = in_turn(opened, target, lambda: CudaDriver(0, target["requires"]))
+    with Model(opened, Tokenizer(opened), "h100", device) as many:
+        assert_match(many, load(checkpoint(name), "h100", **options(quant, 256)), 200)
+
+
+@hopper
+@pytest.mark.parametrize(("name", "quant"), CASES[:3])
+def test_nccl_with_one_rank(checkpoint, load, tmp_path, monkeypatch, name, quant):
+    one, alone = load(checkpoint(name), "h100", **options(quant, 256)), Parallel()
+    alone.ranks = 1  # which `--tp 1` is not: this keeps the collectives
+    monkeypatch.setattr("tscompile.driver.Parallel", lambda *_: alone)
+    path = tscompile.build(checkpoint(name), tmp_path / "model.tsa", targets=["h100"], **options(quant, 256))
+    with tsrun.load(path) as many:
+        assert all(bucket["sums"] for bucket in many.engine.device.plan["buckets"])
+        assert_match(many, one, 200)
