@@ -64,6 +64,9 @@ class Rules:
     def width(self, name: str) -> int:
         return self.graph.type(name, Tensor).width
 
+    def depth(self, product: Node) -> int:
+        return self.graph.type(product.inputs[1], Weight).shape[1]
+
     def even(self, width: int, matrix: str | None = None) -> Split:
         """In whole groups of a matrix that has these columns."""
         format = self.graph.type(matrix, Weight).quantization if matrix else None
@@ -87,7 +90,7 @@ class Rules:
     def by_heads(self, node: Node) -> Local | None:
         """For the operations that have heads, or are a table: these are split whatever their readers want."""
         match op := node.op:
-            case ops.Gather() if node.inputs[1] == "tokens":
+            case ops.Gather() if node is self.graph.readers["tokens"][0]:
                 split = self.even(self.width(node.outputs[0]), node.inputs[0])
                 return Local(op, [self.columns(node.inputs[0], split) or node.inputs[0], "tokens"], [split])
             case ops.Attention(head_dim):
@@ -99,6 +102,11 @@ class Rules:
                 split = Split.even(heads, 1, self.ranks)
                 parts = [(name, replace(split, unit=self.width(name) // heads)) for name in node.inputs]
                 return Local(replace(op, heads=split.width), [*parts[:3], node.inputs[3], parts[4]], [parts[4][1]])
+            case ops.Banked() if not node.inputs[2:] and self.width(node.inputs[0]) > self.depth(node):
+                split, height = Split.even(op.banks, 1, self.ranks), op.sections[0] // op.banks
+                taken, made = replace(split, unit=self.depth(node)), replace(split, unit=height)
+                op = replace(op, sections=(made.width,), banks=split.width, slots=split.width)
+                return Local(op, [(node.inputs[0], taken), self.rows(node.inputs[1], made)], [made])
             case GatedDelta():
                 return self._delta(node, op)
         return None
@@ -127,6 +135,8 @@ class Rules:
             return Local(replace(op, times=times), [(node.inputs[0], heads)], [split])
         if isinstance(op, ops.TakeColumns):
             return Local(op, [node.inputs[0], self.rows(node.inputs[1], split)], [split])
+        if isinstance(op, ops.Rotate) and split.unit % self.width(node.inputs[1]) == 0:
+            return Local(op, [(node.inputs[0], split), node.inputs[1]], [split])
         if (span := _span(op)) and split.unit % span == 0:
             activations = {name for name in node.inputs if isinstance(self.graph.types[name], Tensor)}
             return Local(op, [(name, split) if name in activations else name for name in node.inputs], [split])

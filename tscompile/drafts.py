@@ -3,6 +3,7 @@
 import json
 import math
 from dataclasses import dataclass, fields, is_dataclass, replace
+from functools import partial
 from typing import Any
 
 from tscompile import passes
@@ -32,7 +33,8 @@ PREFIX = "draft."  # of its weights' regions and of its tensors' names
 
 def _ends(graph: Graph) -> tuple[str, str]:
     """The embedding, and the matrix that gives the logits."""
-    return graph.readers["tokens"][0].inputs[0], graph.producers[graph.result].inputs[1]
+    last = next(node for node in reversed(graph.nodes) if isinstance(node.op, Product))
+    return graph.readers["tokens"][0].inputs[0], last.inputs[1]
 
 
 def _is_head(graph: Graph) -> bool:
@@ -94,7 +96,8 @@ def _caches(graph: Graph) -> dict[str, Cache]:
 def _matrix_bytes(graph: Graph) -> float:
     """What a step of one token reads, roughly."""
     return sum(
-        graph.type(node.inputs[1], Weight).bytes * (node.op.slots / node.op.banks if isinstance(node.op, Banked) else 1)
+        graph.type(node.inputs[1], Weight).bytes
+        * (node.op.slots / node.op.banks / (node.op.ranks or 1) if isinstance(node.op, Banked) else 1)
         for node in graph.nodes
         if isinstance(node.op, Product)
     )
@@ -104,6 +107,7 @@ def _matrix_bytes(graph: Graph) -> float:
 class Draft:
     source: Source
     graph: Graph
+    sharding: passes.Pass | None
 
 
 def with_draft(model: Prepared, draft: Source, lossy: Lossy, store: Store, progress: bool) -> tuple[Prepared, Draft]:
@@ -119,7 +123,11 @@ def with_draft(model: Prepared, draft: Source, lossy: Lossy, store: Store, progr
     def read(name: str) -> Data:
         return own.read(name.removeprefix(PREFIX)) if name.startswith(PREFIX) else model.read(name)
 
-    return replace(model, read=read), Draft(draft, own.graph)
+    graph, sharding = own.graph, model.sharding and partial(model.sharding, loads=None)
+    if head and sharding:  # a weight's format decides where it is cut
+        ends = zip(_ends(graph), _ends(model.graph), strict=True)
+        graph = replace(graph, types=graph.types | {ours: model.graph.types[theirs] for ours, theirs in ends})
+    return replace(model, read=read), Draft(draft, graph, sharding)
 
 
 class DraftCompilation:
@@ -127,7 +135,7 @@ class DraftCompilation:
 
     def __init__(self, draft: Draft, model: Graph, target: Target) -> None:
         self._info, self._model = draft.source.info, page_hidden(model, target)
-        graph = page_hidden(passes.run(draft.graph, passes.target_passes(target)), target)
+        graph = page_hidden(passes.run(draft.graph, passes.target_passes(target, None, draft.sharding)), target)
         shared = dict(zip(_ends(graph), _ends(model), strict=True)) if _is_head(graph) else {}
         own = {name: PREFIX + name for name in graph.constants if name not in shared}
         names = own | shared

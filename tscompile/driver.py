@@ -299,10 +299,6 @@ def build(
             if draft not in (None, NO_DRAFT):
                 raise refusal(target, "a draft model", "Leave out --draft.")
             draft = NO_DRAFT
-    if parallel.ranks:
-        if draft not in (None, NO_DRAFT):
-            raise BuildError("--draft cannot go with --tp. Leave one out.")
-        draft = NO_DRAFT
     measured = catalogue.read_schedules(Path(schedules)) if schedules else {}
     path = _check_output(Path(output)) if output else None
     source = read_source(model, max_context, random_weights, head=draft is None, **reading)
@@ -313,10 +309,10 @@ def build(
     try:
         with closing(Store(path.parent)) as store, closing(Store(path.parent)) as draft_store:
             prepared, compilations, second = lossy.apply(serving(source, drafter), store, progress), [], None
+            prepared = parallel.apply(prepared)
             if drafter:
                 prepared, second = with_draft(prepared, drafter, lossy, draft_store, progress)
                 options["draft"] = drafter.info["name"]
-            prepared = parallel.apply(prepared)
             for target in chosen:
                 if isinstance(target, Gpu):
                     target = replace(target, schedules=target.schedules | measured)

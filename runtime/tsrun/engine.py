@@ -102,7 +102,8 @@ class Engine:
                 self.failure = None
         except BaseException as cause:
             self.failure = cause
-            self._abort(Error(f"a step was interrupted by {cause!r}. Try again."))
+            interrupted = Error(f"a step was interrupted by {cause!r}. Try again.")
+            self._abort(cause if isinstance(cause, HardwareError) else interrupted)
             raise
         finally:
             changed, scheduler.changed = scheduler.changed, []

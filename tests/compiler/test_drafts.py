@@ -12,7 +12,11 @@ from tscompile.errors import BuildError
 from tsrun.speculation import planner
 
 GREEDY = {"temperature": 0, "ignore_eos": True, "prefix_cache": False}
-TARGETS = ["host", pytest.param("emulated", marks=pytest.mark.slow), "h100"]
+ON_RANKS = [
+    ("host", 1),
+    ("h100", 1),
+    *(pytest.param(*on, marks=pytest.mark.slow) for on in (("emulated", 1), ("host", 2))),
+]
 
 
 def always_draft(model, length):
@@ -43,11 +47,11 @@ def nearly_best(logits, tokens):
     return (logits.max(-1).values - logits[range(len(tokens)), tokens]).max() < 0.1
 
 
-@pytest.mark.parametrize("target", TARGETS)
-def test_a_draft_model_guesses_its_own_greedy_tokens(checkpoint, load, target):
+@pytest.mark.parametrize(("target", "tp"), ON_RANKS)
+def test_a_draft_model_guesses_its_own_greedy_tokens(checkpoint, load, target, tp):
     """The two differ in dtype, heads and layers, and the prompts span pages."""
     small, count = checkpoint("llama"), 5 if target == "emulated" else 20
-    model = load(checkpoint("qwen3"), target, max_context=64 if target == "emulated" else 256, draft=small)
+    model = load(checkpoint("qwen3"), target, max_context=64 if target == "emulated" else 256, draft=small, tp=tp)
     prompts = [tiny.tokens(3)] if target == "emulated" else [tiny.tokens(3), tiny.tokens(120, 1)]
     plain, made = together(model, prompts, max_tokens=count, speculate=False), always_draft(model, 3)
     assert together(model, prompts, max_tokens=count) == plain
@@ -86,11 +90,14 @@ def save_with_head(folder):
     return whole, head
 
 
-@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize(("target", "tp"), ON_RANKS)
 @torch.no_grad()
-def test_a_checkpoints_own_head_guesses_as_in_transformers(tmp_path, load, target, caplog):
+def test_a_checkpoints_own_head_guesses_as_in_transformers(tmp_path, load, target, tp, caplog):
     reference, head = save_with_head(tmp_path)
-    model, emulated = load(tmp_path, target, max_context=64 if target == "emulated" else 256), target == "emulated"
+    model, emulated = (
+        load(tmp_path, target, tp=tp, max_context=64 if target == "emulated" else 256),
+        target == "emulated",
+    )
     assert "Skipped" not in caplog.text
     prompts, count = ([tiny.tokens(3)], 5) if emulated else ([tiny.tokens(3), tiny.tokens(125, 1)], 10)
     plain, made = together(model, prompts, max_tokens=count, speculate=False), always_draft(model, 3)

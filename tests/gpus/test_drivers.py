@@ -20,7 +20,7 @@ from tscompile.targets import TARGETS, host
 from tscompile.verify import reference_logits
 from tsrun.artifact import Artifact
 from tsrun.devices.cuda import Cuda, CudaDriver
-from tsrun.devices.driver import Call
+from tsrun.devices.driver import Call, Sum
 from tsrun.devices.hip import Hip, HipDriver
 
 HEADERS = Path(triton.__file__).parent / "backends"
@@ -146,6 +146,17 @@ def test_a_model_runs_through_the_driver(checkpoint, artifact, pretend, name):
         pages = device.driver.read(device.addresses["cache"], 2 * size)
         assert any(pages) and pages[:size] == pages[size:]
     assert sum(gpu.dependent) == (len(gpu.dependent) - len(gpu.graphs)) * (name in ("h100", "b200"))
+
+
+def test_no_kernel_starts_early_after_a_sum_over_ranks(checkpoint, artifact, pretend):
+    path, gpu = artifact(checkpoint("llama", num_hidden_layers=1), "h100", max_context=16), pretend("h100")
+    with Artifact(path) as opened, tsrun.load(path) as model:
+        gpu.execute(opened)
+        device, entry = model.engine.device, {"terms": 0, "result": 256, "length": 64, "dtype": "f32"}
+        device.driver.join(gpu.dependent.append, lambda: None)
+        device.record(device.plan["buckets"][0] | {"sums": [entry | {"before": 2}]})
+        arena = device.addresses["arena"]
+    assert gpu.dependent[:5] == [0, 1, Sum(arena, arena + 256, 64, "f32"), 0, 1]
 
 
 @pytest.fixture(scope="session")

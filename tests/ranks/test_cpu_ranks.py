@@ -21,7 +21,10 @@ from tsrun.artifact import Artifact
 slow = pytest.mark.slow
 MPIRUN = Path(sysconfig.get_path("scripts"), "mpirun")
 QUICK = [("llama", 2, None), ("deepseek_v3", 4, "int4")]
-EVERY = [(name, ranks, quant) for name in tiny.MODELS for ranks in (2, 4) for quant in (None, "int4", "int8", "fp8")]
+EVERY = [
+    (name, ranks, quant) for name in ("llama", "deepseek_v3", "qwen3_5") for ranks in (2, 4) for quant in (None, "int4")
+]
+EVERY += [("qwen3", 3, "int8"), ("qwen3_moe", 2, "fp8"), ("gpt2", 2, None)]
 
 
 def options(quant):

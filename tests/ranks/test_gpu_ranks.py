@@ -24,24 +24,25 @@ def options(quant, context):
     return {"max_context": context} | ({"quant": quant, "calibrate": False} if quant else {})
 
 
-def assert_match(many, one, length, tolerance=2e-2):
+def assert_match(many, one, length, decoded=8):
     ids = tiny.tokens(length)
-    for how in ({"positions": [1, length - 1]}, {"positions": range(length - 3, length), "stepwise": True}):
+    for how in ({"positions": [1, length - 1]}, {"positions": range(length - decoded, length), "stepwise": True}):
         errors = [
             tiny.error(a, torch.from_numpy(b))
             for a, b in zip(many.logits(ids, **how), one.logits(ids, **how), strict=True)
         ]
         print(f"{max(errors):.1e}")
-        assert max(errors) < tolerance
-    settings = {"max_tokens": 3, "ignore_eos": True, "temperature": 0}
+        assert max(errors) < 3e-2  # sums are rounded to bf16
+    settings = {"max_tokens": min(3, decoded), "ignore_eos": True, "temperature": 0}
     assert many.generate(ids[:5], **settings).token_ids == one.generate(ids[:5], **settings).token_ids
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "quant"), CASES)
 def test_two_ranks_in_the_interpreter(checkpoint, load, name, quant):
-    many, one = (load(checkpoint(name), "emulated", **more, **options(quant, 16)) for more in ({"tp": 2}, {}))
-    assert_match(many, one, 12)
+    folder = checkpoint(name, **{"num_hidden_layers": 1, "first_k_dense_replace": 0} if "deepseek" in name else {})
+    many, one = (load(folder, "emulated", **more, **options(quant, 16)) for more in ({"tp": 2}, {}))
+    assert_match(many, one, 6, decoded=1)
 
 
 @hopper

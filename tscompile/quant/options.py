@@ -1,6 +1,7 @@
 """The lossy options of a build, checked and then applied to a model."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn
@@ -10,7 +11,6 @@ from tscompile.frontend import PathLike, Source
 from tscompile.ir.graph import Graph
 from tscompile.ir.types import Tensor
 from tscompile.ir.weights import Reader
-from tscompile.passes import Pass
 from tscompile.passes.kv_layout import Ranges
 from tscompile.passes.rope import pair_rope
 from tscompile.progress import bar
@@ -33,7 +33,7 @@ class Prepared:
     read: Reader
     kv_ranges: Ranges | None
     calibrated: bool
-    sharding: Pass | None = None
+    sharding: Callable[..., Graph] | None = None
 
 
 def _no_data(name: str) -> NoReturn:

@@ -3,6 +3,7 @@
 import atexit
 import ctypes
 import os
+import signal
 import sys
 import time
 from functools import cache
@@ -87,8 +88,8 @@ class World:
         self._send((name, arguments, False))
         try:
             self.rank.call(name, arguments)
-        except Exception as error:  # the others would wait for this rank for ever
-            print(f"error: rank 0: {error}", file=sys.stderr, flush=True)
+        except BaseException as error:  # the others would wait for this rank for ever
+            print(f"error: rank 0: {error!r}", file=sys.stderr, flush=True)
             self._all.Abort(1)
 
     def ask(self, name: str, *arguments: Any) -> Any:
@@ -107,6 +108,7 @@ class World:
 def _joined() -> World:
     joined = World()
     if joined.rank.number:
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)  # the first may still have requests to finish
         joined.follow()
         sys.exit()
     atexit.register(joined.dismiss)

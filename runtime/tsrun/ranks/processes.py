@@ -107,7 +107,7 @@ class Processes:
             yield
         except (OSError, EOFError):
             self._end(f"rank {await_hangup(self._links)} has stopped")
-            raise HardwareError(f"{self._failure}, so the model cannot answer. Load it again.") from None
+            raise HardwareError(f"{self._failure}, so the model must be loaded again") from None
         except BaseException:
             self._end("the ranks were interrupted")
             raise
