@@ -4,10 +4,11 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from tscompile.ir.schedule import Schedule
-from tscompile.passes.problems import Attend, AttendLatent, AttendStep, Matmul, Problem
+from tscompile.passes.problems import Attend, AttendLatent, AttendStep, BankedMatmul, Matmul, Problem
 from tscompile.targets import Gpu
 
 SMALLEST_SIDE = 16  # of a tile that a matrix unit takes
+BLOCK_SCALED_SIDE = 128
 
 
 def _smaller_tiles(schedule: Schedule, problem: Problem) -> Iterator[Schedule]:
@@ -22,6 +23,14 @@ def _smaller_tiles(schedule: Schedule, problem: Problem) -> Iterator[Schedule]:
             yield replace(schedule, **{side: half})
 
 
+def _suits_block_scaling(schedule: Schedule, problem: Problem) -> bool:
+    """Every tile cuts its input into fp8 terms, which pays while it has fewer rows of that than of the weight."""
+    if not (isinstance(problem, Matmul) and problem.decodes and (format := problem.weight.quantization)):
+        return False
+    whole_tiles = not isinstance(problem, BankedMatmul) or problem.height % BLOCK_SCALED_SIDE == 0
+    return format.mx and problem.activation == "bf16" and whole_tiles and schedule.m < BLOCK_SCALED_SIDE
+
+
 def adapt(schedule: Schedule, problem: Problem, target: Gpu) -> Schedule:
     if not (tiling := target.tiling):
         return schedule
@@ -29,8 +38,11 @@ def adapt(schedule: Schedule, problem: Problem, target: Gpu) -> Schedule:
     if not (schedule.stages or schedule.k):  # its threads each have their own columns
         return replace(schedule, warps=max(schedule.warps, width))
     stages = tiling.stages if schedule.k else min(schedule.stages, tiling.stages)
-    schedule = replace(schedule, warps=min(schedule.warps * width, tiling.warps), stages=stages)
+    warps = min(schedule.warps * width, tiling.warps, 16 if schedule.k or schedule.m >= 128 else 8)
+    schedule = replace(schedule, warps=warps, stages=stages)
     schedule = replace(schedule, k=min(schedule.k, tiling.depth))
+    if "fp4" in target.features and _suits_block_scaling(schedule, problem):
+        schedule = replace(schedule, n=BLOCK_SCALED_SIDE, k=BLOCK_SCALED_SIDE, block_scaled=1)
     if isinstance(problem, Attend) and "tensor_maps" not in target.features:  # addresses then take registers
         schedule = replace(schedule, n=min(schedule.n, 64))
     outputs = tiling.outputs if "matrix" in target.features or schedule.k else 0  # the others' operands are deep
@@ -57,5 +69,5 @@ def lighter(schedule: Schedule, problem: Problem, target: Gpu, shared: bool) -> 
         threads = [replace(schedule, warps=2 * schedule.warps)] * (schedule.warps < 8)
         in_registers = "tensor_maps" not in target.features or getattr(problem, "decodes", True)  # the operands
         first = shallower * (schedule.k > 64 and in_registers) + threads * (schedule.m >= 128)
-        options = first + tiles + shallower + threads
+        options = first + tiles + shallower + [replace(schedule, warps=8)] * (schedule.warps != 8)
     return next(iter(options), None)

@@ -79,7 +79,8 @@ class Tiling:
 
 @dataclass(frozen=True, kw_only=True)
 class Gpu(Target):
-    backend = "cuda"  # also Triton's name for it
+    backend = "cuda"
+    triton: str = "cuda"  # Triton's back end
     architecture: int | str  # as Triton names it
     code: str = "cubin"  # the stage of Triton's output that the driver loads
     lanes: int = 32  # threads that run in step. A schedule's `warps` counts 32 threads on every chip.
@@ -98,6 +99,7 @@ class Gpu(Target):
 @dataclass(frozen=True, kw_only=True)
 class HipGpu(Gpu):
     backend = "hip"
+    triton: str = "hip"
     code: str = "hsaco"
     lanes: int = 64
 

@@ -8,6 +8,7 @@ import pytest
 import tiny
 import torch
 from huggingface_hub import snapshot_download
+from stand_ins import without_machine_code
 
 import tscompile
 import tsrun
@@ -40,7 +41,7 @@ def artifact(tmp_path_factory):
 
 @pytest.fixture
 def load(artifact, request, monkeypatch):
-    """Builds and loads a checkpoint for a target that this machine or qemu has, or for `emulated`; else skips."""
+    """Builds and loads a checkpoint for a target that this machine or qemu has, or for `emulated [GPU]`."""
     models = []
 
     def build_and_load(folder, target="host", **options):
@@ -56,6 +57,9 @@ def load(artifact, request, monkeypatch):
             models.append(load_emulated(artifact(folder, target, **options)))
         elif target == "emulated":
             models.append(load_emulated(artifact(folder, "h100", **options)))
+        elif target.startswith("emulated "):
+            with without_machine_code():
+                models.append(load_emulated(artifact(folder, target.split()[1], **options)))
         else:
             models.append(tsrun.load(artifact(folder, target, **options)))
         return models[-1]

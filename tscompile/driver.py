@@ -140,7 +140,7 @@ def _fill(graph: Graph, name: str, suffix: str, seed: int) -> Fill:
         mean, deviation = {
             "": (middle, spread),
             "_rows": (deviation / spread, 0),
-            "_scales": (1, 0.1),
+            "_scales": (1, 0 if format.mx else 0.1),
             "_zeros": (0, 1),
         }[suffix]
     return {"seed": seed, "mean": mean, "deviation": deviation}
@@ -260,7 +260,7 @@ def _check_output(path: Path) -> Path:
 def choose_targets(names: Sequence[str]) -> list[Target]:
     """In the catalogue's order, fastest first."""
     found = {catalogue.find(name).name for name in ([names] if isinstance(names, str) else names or ["host"])}
-    return [target for target in catalogue.TARGETS.values() if target.name in found]
+    return [target for target in catalogue.every().values() if target.name in found]
 
 
 def build(

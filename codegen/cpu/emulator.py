@@ -22,7 +22,7 @@ from tscompile.codegen.cpu import LARGEST_PAGE, guest
 from tscompile.errors import BuildError
 from tscompile.ir.ops import expect
 from tscompile.ir.types import round_up
-from tscompile.targets import TARGETS, Cpu
+from tscompile.targets import Cpu, every
 from tsrun.artifact import Artifact
 from tsrun.devices import cpu_shortfall
 from tsrun.devices.cpu import Cores, CpuDevice, default_threads
@@ -121,7 +121,7 @@ class EmulatedCores(Cores):
 
 def open_emulated(artifact: Artifact, entry: TargetEntry, threads: int | None = None) -> tuple[CpuDevice, str]:
     """A device for the target, and what that executes. It has several threads, so that the barriers are run too."""
-    target, threads = TARGETS.get(entry["name"]), threads or max(2, default_threads())
+    target, threads = every().get(entry["name"]), threads or max(2, default_threads())
     if not (isinstance(target, Cpu) and target.qemu_cpu):
         if shortfall := cpu_shortfall(entry["requires"]):
             raise BuildError(f"qemu has no model of {entry['name']}, which {shortfall}. Verify it on such a machine.")

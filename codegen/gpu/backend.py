@@ -27,7 +27,7 @@ from tsrun.schema import Argument, Bucket, KernelEntry, Launch, Requirements, Su
 def compile_programs(wanted: Iterable[Program], target: Gpu, progress: Progress) -> dict[str, bytes]:
     """What `compiler.compile_kernel` gives for each program, by symbol."""
     context = (version("triton"), Path(compiler.__file__).read_bytes())
-    chip = compiler.Chip(target.backend, target.architecture, target.lanes, target.code)
+    chip = compiler.Chip(target.triton, target.architecture, target.lanes, target.code)
     jobs = {p.symbol: (p.name, p.source, p.signature, p.warps, p.stages, chip) for p in wanted}
     keys = {symbol: cache.digest(context, job) for symbol, job in jobs.items()}
     results = {symbol: entry for symbol, key in keys.items() if (entry := cache.fetch(key))}
@@ -96,7 +96,7 @@ class GpuBackend(Backend):
         kernels: dict[str, KernelEntry] = {}
         members: dict[str, bytes] = {}
         architecture, suffix = self.target.architecture, self.target.code
-        folder = f"sm_{architecture}" if self.target.backend == "cuda" else architecture
+        folder = f"sm_{architecture}" if self.target.triton == "cuda" else architecture
         for symbol, program in self.programs.items():
             header, _, code = compiled[symbol].partition(b"\n")
             stem = f"code/{folder}/{symbol}"

@@ -59,6 +59,7 @@ class RandomCodes(Tensors):
             else codes
         )
         scales = (torch.rand(groups) + 0.5).to(TORCH_DTYPES[format.scale]) if format.group else None
+        scales = (scales.float().log2() * 3).round().exp2().to(scales.dtype) if format.mx else scales
         zeros = torch.randint(-8, 8, groups, dtype=torch.int8) if format.zeros else None
         coded = Quantized(format, codes.to(torch.uint8), torch.ones(len(data)), scales, zeros)
         return replace(coded, row_scales=1 / coded.dequantize().norm(dim=1))
@@ -117,6 +118,28 @@ def test_formats_on_slower_paths(coded, load, format, target):
 def test_formats_under_qemu(coded, load, format, target):
     folder, source = coded(format)
     check(load(folder, target), source)
+
+
+@pytest.mark.parametrize(
+    ("target", "format", "arithmetic_used"),
+    [
+        ("mi300", Quantization("fp8"), "by fp8"),
+        pytest.param("mi350", Quantization("fp4", 32, "bf16", mx=True), "block_scaled", marks=pytest.mark.slow),
+        pytest.param("b200", Quantization("fp4", 32, "bf16", mx=True), "block_scaled", marks=pytest.mark.slow),
+        pytest.param("a100", Quantization("fp8"), "by float", marks=pytest.mark.slow),
+        pytest.param("hygon-z100", FORMATS[1], "by float", marks=pytest.mark.slow),
+    ],
+    ids=str,
+)
+def test_formats_with_the_primitives_of_other_gpus(coded, load, monkeypatch, target, format, arithmetic_used):
+    monkeypatch.setattr(arithmetic, "_seconds", lambda problem, option, target: option != "fp8")
+    monkeypatch.setattr(arithmetic, "FP8_SIDE", 0)
+    folder, source = coded(format, intermediate_size=128)
+    model, ids = load(folder, f"emulated {target}"), tiny.tokens(5)
+    assert arithmetic_used in str(model.engine.device.plan["buckets"][1]["choices"])
+    expected, tolerance = evaluate(source, ids), 0.1 if arithmetic_used == "by fp8" else 0.03
+    assert tiny.error(model.logits(ids), expected) < tolerance
+    assert tiny.error(model.logits(ids[:1]), expected[:1]) < 0.03
 
 
 @pytest.mark.parametrize("target", ["host", "h100"])

@@ -12,11 +12,13 @@ import msgpack
 import pytest
 import tiny
 import triton
+from stand_ins import without_machine_code
 
 import tscompile
 import tsrun
 from tscompile.codegen.gpu.emulator import EmulatedDriver
-from tscompile.targets import TARGETS, host
+from tscompile.targets import TARGETS, every, host
+from tscompile.targets.plugins import installed
 from tscompile.verify import reference_logits
 from tsrun.artifact import Artifact
 from tsrun.devices.cuda import Cuda, CudaDriver
@@ -161,17 +163,9 @@ def test_no_kernel_starts_early_after_a_sum_over_ranks(checkpoint, artifact, pre
 
 @pytest.fixture(scope="session")
 def several(checkpoint, tmp_path_factory):
-    """Kernels play no part in choosing a target, so every GPU target here has a stand-in for its code."""
-    from tscompile.codegen.gpu import backend
-
-    def stand_ins(programs, target, progress):
-        header = b'{"threads": 32, "spilled": 0, "tensor_maps": [], "shared": %d}\n' % target.shared_bytes
-        return {program.symbol: header for program in programs}
-
     @cache
     def build(*targets):
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(backend, "compile_programs", stand_ins)
+        with without_machine_code():
             path = tmp_path_factory.mktemp("several") / "model.tsa"
             return tscompile.build(checkpoint("llama"), path, targets=targets, max_context=16)
 
@@ -228,3 +222,23 @@ def test_a_gpu_that_falls_short_is_told_why(several, pretend, attached, changes,
     pretend(attached, **changes)
     with pytest.raises(tsrun.HardwareError, match=cause):
         tsrun.load(several(*EVERY_KIND), device=device)
+
+
+def test_another_package_adds_targets_and_a_driver(checkpoint, pretend, monkeypatch, tmp_path, caplog):
+    folder, ids = checkpoint("llama", num_hidden_layers=1), tiny.tokens(2)
+    with monkeypatch.context() as patch:
+        patch.syspath_prepend(Path(__file__).with_name("acme"))
+        patch.setattr("tscompile.targets.installed", cache(installed.__wrapped__))
+        assert [name for name in every() if "acme" in name or name == "h100"] == ["acme-x1", "h100", "acme-server"]
+        assert "acme-unfinished" in caplog.text and "h100 (acme_chips:IMPOSTOR): that name is taken" in caplog.text
+        with without_machine_code():
+            path = tscompile.build(folder, tmp_path / "m.tsa", targets=["acme-server", "acme-x1"], max_context=2)
+        pretend("mi300", architecture="gfx90a")
+        patch.setattr("acme_driver.AcmeDriver.api", HipDriver.api)
+        with tsrun.load(path) as model:
+            assert (model.target, type(model.engine.device.driver).__name__) == ("acme-x1", "AcmeDriver")
+    with pytest.raises(tsrun.HardwareError, match="driver for acme, which is not installed"):
+        tsrun.load(path, device="acme")
+    with tsrun.load(path) as model:  # a CPU target needs nothing of its package to run
+        assert model.target == "acme-server"
+        assert tiny.error(model.logits(ids), reference_logits(folder, ids)) < 0.02

@@ -3,7 +3,7 @@
 import json
 
 from tscompile.commands.options import AsJson
-from tscompile.targets import TARGETS, host
+from tscompile.targets import every, host
 
 
 def targets(as_json: AsJson = False) -> None:
@@ -12,7 +12,7 @@ def targets(as_json: AsJson = False) -> None:
     rows = [
         {"name": t.name, "backend": t.backend, "summary": t.summary, "checked": t.checked, "requires": t.requires}
         | {"evidence": t.evidence, "host": t is here}
-        for t in TARGETS.values()
+        for t in every().values()
     ]
-    lines = (f"{t.name + ' (host)' * (t is here):26} {t.checked:16} {t.summary}" for t in TARGETS.values())
+    lines = (f"{t.name + ' (host)' * (t is here):26} {t.checked:16} {t.summary}" for t in every().values())
     print(json.dumps(rows, indent=2) if as_json else "\n".join(lines))

@@ -28,6 +28,7 @@ class Schedule:
     stages: int = 0  # software pipeline depth
     splits: int = 0  # the most parts that a context is cut into
     resident: int = 0  # programs on each multiprocessor that loop over the tiles; 0 gives each tile its own
+    block_scaled: int = 0  # 1 if a matrix unit takes the codes of an MXFP4 weight as they are stored
     prefetch: int = 0  # KiB by which a CPU requests weights ahead of their use
 
     def __str__(self) -> str:

@@ -84,6 +84,7 @@ class Quantization:
     group: int = 0  # columns that share a further scale: one of GROUPS that divides the row, or 0 for none
     scale: DType = "f16"  # of the groups' scales
     zeros: bool = False  # whether each group of an integer format also has a zero point
+    mx: bool = False  # MXFP4: groups of 32 fp4 values whose scales are powers of two, as some matrix units take
 
     @property
     def bits(self) -> int:

@@ -99,6 +99,7 @@ class Matrix:
     zeros: Callable[[], torch.Tensor] | None = None  # int8
     height: int = 1
     factor: float = 1.0
+    exponents: bool = False  # whether the scales are stored as such
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -120,7 +121,8 @@ class Matrix:
                 f"has a group of {counts[counts % min(GROUPS) > 0][0]} columns",
                 f"Use a checkpoint whose groups and rows are multiples of {min(GROUPS)} long",
             )
-        return Quantization(self.element, max(sizes), self.scale_dtype if self.groups.any() else "f16", zeros)
+        mx = self.exponents and (self.element, max(sizes)) == ("fp4", 32)
+        return Quantization(self.element, max(sizes), self.scale_dtype if self.groups.any() else "f16", zeros, mx)
 
     def read(self) -> Quantized:
         kind, codes, scales = self.format, self.codes(), self.scales()

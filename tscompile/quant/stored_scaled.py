@@ -10,7 +10,16 @@ import torch
 from tscompile.checkpoint.config import Config
 from tscompile.checkpoint.tensors import DTYPES
 from tscompile.ir.types import Element, ceil_div
-from tscompile.quant.stored_matrix import INTEGERS, SCALE_DTYPES, Describer, Matrix, Module, centred, split_bits
+from tscompile.quant.stored_matrix import (
+    EXPONENTS,
+    INTEGERS,
+    SCALE_DTYPES,
+    Describer,
+    Matrix,
+    Module,
+    centred,
+    split_bits,
+)
 
 Block = tuple[int, int]  # the rows and columns that share a scale
 FP4_BLOCKS = [(1, 16), (1, 32)]  # NVFP4 and MXFP4
@@ -76,6 +85,7 @@ def _matrix(
         scales=lambda: module.read_scales(scale).view(grid),
         scale_dtype=SCALE_DTYPES[module.dtype(scale)],
         height=height,
+        exponents=module.dtype(scale) in EXPONENTS,
     )
 
 
