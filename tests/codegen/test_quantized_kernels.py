@@ -14,6 +14,7 @@ from tscompile.frontend import read_source
 from tscompile.ir.quantized import TORCH_DTYPES, Quantized
 from tscompile.ir.types import Quantization
 from tscompile.passes import arithmetic
+from tscompile.quant.assumed import MXFP4
 from tscompile.quant.samples import Walk
 from tscompile.targets import TARGETS
 
@@ -82,7 +83,7 @@ def coded(monkeypatch, tmp_path):
         source = replace(
             source, tensors=tensors, graph=read_model(Config(read_json(tmp_path / "config.json")), tensors).graph
         )
-        monkeypatch.setattr(driver, "read_source", lambda *_: source)
+        monkeypatch.setattr(driver, "read_source", lambda *_, **__: source)
         return tmp_path, source
 
     return prepare
@@ -120,14 +121,15 @@ def test_formats_under_qemu(coded, load, format, target):
     check(load(folder, target), source)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("target", "format", "arithmetic_used"),
     [
+        ("b200", MXFP4, "block_scaled"),
+        ("mi350", MXFP4, "block_scaled"),
         ("mi300", Quantization("fp8"), "by fp8"),
-        pytest.param("mi350", Quantization("fp4", 32, "bf16", mx=True), "block_scaled", marks=pytest.mark.slow),
-        pytest.param("b200", Quantization("fp4", 32, "bf16", mx=True), "block_scaled", marks=pytest.mark.slow),
-        pytest.param("a100", Quantization("fp8"), "by float", marks=pytest.mark.slow),
-        pytest.param("hygon-z100", FORMATS[1], "by float", marks=pytest.mark.slow),
+        ("a100", Quantization("fp8"), "by float"),
+        ("hygon-z100", FORMATS[1], "by float"),
     ],
     ids=str,
 )

@@ -38,7 +38,7 @@ FORMATS = {
         | dict.fromkeys(("v", "gate", "up"), "int4"),
     ),
     "ct-int8": ("int8", {"v": "int8/64:bf16+zeros", "o": "int8/128:f16+zeros"}),
-    "ct-mxfp4": ("fp4/32:bf16", {}),
+    "ct-mxfp4": ("fp4/32:bf16+mx", {}),
     "ct-nvfp4": ("fp4/16:f16", {}),
     "fp8-block": ("fp8/64:f32", {}),
     "gptq-act-order": ("int4/32:f16", {}),
@@ -275,7 +275,7 @@ def test_a_checkpoint_that_says_fp8_may_hold_fp4(tmp_path):
     scales = torch.tensor([[1.0, 2.0], [4.0, 0.5]])
     settings = {"quant_method": "fp8", "scale_fmt": "ue8m0", "weight_block_size": [128, 128]}
     tensors = module(tmp_path, settings, weight=weight, scale=scales.to(torch.float8_e8m0fnu))
-    assert str(tensors.type("m.weight", (2, 64)).quantization) == "fp4/32:bf16"
+    assert str(tensors.type("m.weight", (2, 64)).quantization) == "fp4/32:bf16+mx"
     expected = torch.tensor([0.5, -6]).repeat(32) * scales.repeat_interleave(32, 1)
     assert torch.equal(values(tensors, "m.weight"), expected)
 

@@ -91,7 +91,7 @@ class Quantization:
         return int(self.element[-1])
 
     def __str__(self) -> str:
-        return self.element + f"/{self.group}:{self.scale}" * bool(self.group) + "+zeros" * self.zeros
+        return self.element + f"/{self.group}:{self.scale}" * bool(self.group) + "+zeros" * self.zeros + "+mx" * self.mx
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,72 @@
+"""Each chip's forms of the primitives, in Triton's interpreter."""
+
+import pytest
+import torch
+
+from tscompile.codegen.gpu.compiler import load_function
+from tscompile.codegen.gpu.porting import port
+from tscompile.codegen.gpu.rendering import Program, source_of
+from tscompile.ir.quantized import Quantized
+from tscompile.ir.types import Quantization
+from tscompile.ir.weights import split_parts
+from tscompile.quant.assumed import MXFP4
+from tscompile.targets import TARGETS
+
+ROWS = """
+    row, column = tl.arange(0, 16)[:, None], tl.arange(0, 128)[None, :]
+    x, square = tl.load(inputs + row * 128 + column), out + row * 16 + tl.arange(0, 16)[None, :]
+"""
+
+
+@pytest.fixture
+def run(tmp_path):
+    def launch(target, body, **arguments):
+        source = source_of("kernel", "probe", arguments, quantized=True) + body
+        program = port(Program("probe", source, {}, 4, 1, "", []), TARGETS[target])
+        load_function(program.source, "probe", tmp_path)[(1,)](*arguments.values())
+        return arguments["out"]
+
+    torch.manual_seed(0)
+    return launch
+
+
+@pytest.mark.parametrize("target", ["h100", "a100", "mi300"])
+def test_fp8_products_of_every_stored_code(run, target):
+    codes = torch.arange(2048).remainder(256).to(torch.uint8).view(16, 128)
+    weight = Quantized(Quantization("fp8"), codes.masked_fill(codes & 127 == 127, 1), torch.ones(16))
+    x = torch.randn(16, 128).index_fill(1, torch.tensor([0]), -1e-9)  # which rounds to -0
+    body = """
+    weights = tl.load(codes + row * 128 + column).to(tl.float8e4nv, bitcast=True)
+    tl.store(square, dot(narrow(x, tl.float8e4nv), weights.T, None) * FP8_PRODUCT)
+    """
+    found = run(target, ROWS + body, inputs=x, codes=split_parts(weight)[""], out=torch.zeros(16, 16))
+    torch.testing.assert_close(found, x.to(torch.float8_e4m3fn).float() @ weight.dequantize().T, atol=1e-2, rtol=1e-5)
+
+
+@pytest.mark.parametrize("target", ["h100", "mi300"])
+def test_byte_products(run, target):
+    unsigned, signed = torch.randint(256, (256, 4)), torch.randint(-128, 128, (256, 4))
+    unsigned[:2], signed[0], signed[1] = 255, -128, 127
+    body = """
+    index = tl.arange(0, 256)
+    tl.store(out + index, dot_bytes(tl.load(a + index), tl.load(b + index), index))
+    """
+    words = {"a": unsigned.to(torch.uint8).view(torch.int32), "b": signed.to(torch.int8).view(torch.int32)}
+    found = run(target, body, **words, out=torch.zeros(256, dtype=torch.int32))
+    assert found.tolist() == ((unsigned * signed).sum(1) + torch.arange(256)).tolist()
+
+
+def test_a_deep_product_with_no_matrix_unit(run):
+    x, body = torch.randn(16, 128), "    tl.store(square, dot(x, x.T, tl.full((16, 16), 1.0, tl.float32)))"
+    torch.testing.assert_close(run("hygon-z100", ROWS + body, inputs=x, out=torch.zeros(16, 16)), x @ x.T + 1)
+
+
+def test_block_scaled_products_keep_bf16_activations(run):
+    scales = torch.randint(-9, 9, (16, 3)).float().exp2().bfloat16()
+    weight = Quantized(MXFP4, torch.randint(16, (16, 96), dtype=torch.uint8), torch.ones(16), scales)
+    x = (torch.randn(16, 128) * torch.logspace(-20, 20, 16)[:, None]).bfloat16().float()
+    x[0] = 0
+    body = "    tl.store(square, dot_mxfp4(codes, scales, row, 0, x, tl.zeros((16, 16), tl.float32), 96))"
+    found = run("b200", ROWS + body, inputs=x, codes=split_parts(weight)[""], scales=scales, out=torch.zeros(16, 16))
+    expected = weight.dequantize().double() @ x[:, :96].double().T
+    assert ((found - expected).norm(dim=0) <= 1e-5 * expected.norm(dim=0)).all()
