@@ -111,7 +111,7 @@ def tune(model: PathLike, target_name: str, output: Path, buckets: Sequence[int]
     """Adds what it finds to the schedules in `output`. Measuring stops after `seconds`."""
     target = targets.find(target_name)
     if not isinstance(target, Gpu):
-        raise BuildError(f"{target.name} is a CPU, whose schedules follow from its registers. Name a GPU target.")
+        raise BuildError(f"{target.name} has no schedules to measure. Name a GPU target.")
     if unknown := set(buckets) - set(target.buckets):
         raise BuildError(f"{target.name} has no bucket {min(unknown)}. Choose from {target.buckets}.")
     found = targets.read_schedules(output) if output.exists() else {}

@@ -175,7 +175,9 @@ def verify(
     if emulate:
         model, executed = emulation.emulate(artifact, device)
     else:
-        model, executed = tsrun.load(artifact, device=device), "its machine code, on this machine"
+        model = tsrun.load(artifact, device=device)
+        provider = getattr(model.engine.device, "provider", None)
+        executed = f"its ONNX graphs, on {provider}" if provider else "its machine code, on this machine"
     with model:
         if model.info["random_weights"]:
             raise BuildError(f"{artifact} has random weights. Build it without --random-weights to verify it.")

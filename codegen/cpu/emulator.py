@@ -30,7 +30,7 @@ from tsrun.errors import HardwareError
 from tsrun.schema import TargetEntry
 
 STACK_BYTES = 8 << 20
-NEEDS = "Install qemu-user; LoongArch needs version 8.2 or later."
+NEEDS = "Install qemu-user, version 10 or later."
 
 
 def _symbols(file: ELFFile) -> dict[str, int]:

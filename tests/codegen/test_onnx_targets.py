@@ -161,6 +161,12 @@ def test_ascend_needs_its_provider_except_under_emulation(checkpoint, artifact, 
     command = ["verify", str(path), "--against", str(checkpoint("llama")), "--emulate", "--tokens", "40", "--json"]
     verdict = json.loads(CliRunner().invoke(app, command).stdout)
     assert verdict["passed"] and "onnxruntime's CPU provider" in verdict["executed"]
+    command[1] = str(artifact(checkpoint("llama"), "onnx"))
+    command.remove("--emulate")
+    assert json.loads(CliRunner().invoke(app, command).stdout)["executed"] == f"its ONNX graphs, on {CPU}"
+    monkeypatch.setenv("TSRUN_ONNX_PROVIDER", "Imagined")
+    with pytest.raises(tsrun.HardwareError, match=f"needs Imagined, and this onnxruntime has {CPU}"):
+        tsrun.load(command[1])
     monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: [CANN, CPU])
     with pytest.warns(UserWarning), pytest.raises(tsrun.HardwareError, match="did not start"):
         tsrun.load(path)

@@ -7,6 +7,7 @@ import re
 import subprocess
 import time
 import zipfile
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -84,6 +85,13 @@ def test_every_family(checkpoint, load, name, target):
 def test_8_bit_cache(small, load, target):
     model, ids = load(small, target, kv_dtype="int8", max_context=256), tiny.tokens(70)
     assert tiny.error(model.logits(ids, [9, 69]), reference_logits(small, ids)[[9, 69]]) < 0.05
+
+
+def test_rvv_code_runs_with_wider_registers(small, artifact, monkeypatch):
+    path, ids, target = artifact(small, "xuantie", **INT8), tiny.tokens(20), TARGETS["xuantie"]
+    monkeypatch.setitem(TARGETS, "xuantie", replace(target, qemu_cpu=target.qemu_cpu.replace("128", "256")))
+    with load_emulated(path) as model:
+        assert tiny.error(model.logits(ids), reference_logits(small, ids)) < 0.03
 
 
 def test_verify_says_what_it_executed(small, artifact):
