@@ -49,7 +49,7 @@ class Frame:
 
 
 def is_attention(spec: Spec) -> bool:
-    return spec.schedule.algorithm.endswith(("_attention", "delta_rule"))
+    return spec.schedule.algorithm.endswith(("_attention", "delta_rule", "pool", "select"))
 
 
 def _arrays(spec: Spec, parameter: str) -> dict[str, str]:

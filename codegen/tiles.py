@@ -68,6 +68,10 @@ class Tiles(ABC):
     def call(self, function: Function, tile: Tile) -> Tile: ...
 
     @abstractmethod
+    def clamp(self, tile: Tile, op: ops.Clamp) -> Tile:
+        """NaN stays NaN."""
+
+    @abstractmethod
     def bind(self, tile: Tile) -> Tile:
         """Names a value that is used more than once."""
 
@@ -115,13 +119,16 @@ class Tiles(ABC):
                 return (operand(0) * operand(1),)
             case ops.Scale(factor):
                 return (operand(0) * float(factor),)
+            case ops.Clamp():
+                return (self.clamp(self.bind(operand(0)), op),)
             case ops.Activation(kind):
                 return (self._activate(kind, operand(0)),)
             case ops.Unzip():
                 return self.unzip(operand(0))
-            case ops.RopeTable():
+            case ops.RopeTable(lag):
                 positions, frequencies, gains = node.inputs
-                angle, _ = self.unzip(self.read(frequencies) * self.position(positions))
+                position = self.position(positions)
+                angle, _ = self.unzip(self.read(frequencies) * (position - float(lag) if lag else position))
                 return (self.zip(self.call("cos", angle), self.call("sin", angle)) * self.read(gains),)
             case ops.Rotate():
                 table = node.inputs[1]

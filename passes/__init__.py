@@ -6,6 +6,7 @@ from functools import partial
 from tscompile.ir.graph import Graph
 from tscompile.ir.verifier import verify
 from tscompile.passes.arithmetic import choose_arithmetic
+from tscompile.passes.compressed import page_compressed
 from tscompile.passes.dtypes import assign_dtypes
 from tscompile.passes.fusion import fuse
 from tscompile.passes.half import halve_weights
@@ -36,6 +37,7 @@ def target_passes(target: Target, kv_ranges: Ranges | None = None, sharding: Pas
         merge_linears,
         partial(page_kv, target=target, ranges=kv_ranges),
         page_states,
+        partial(page_compressed, target=target, quantized_cache=kv_ranges is not None),
         partial(lay_out_weights, target=target),
     ]
 

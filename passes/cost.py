@@ -3,7 +3,8 @@
 import math
 
 from tscompile.ir.types import ITEM_BYTES, DType
-from tscompile.passes.problems import Attend, AttendLatent, AttendStep, Matmul, Problem, Recur, Reduce
+from tscompile.passes.operations import operation_seconds
+from tscompile.passes.problems import Attend, AttendLatent, AttendStep, Matmul, Operation, Problem, Recur, Reduce
 from tscompile.targets import Target
 
 CONTEXT = 1024  # cached tokens that a prediction assumes, unless the step itself has more
@@ -50,6 +51,8 @@ def predicted_seconds(problem: Problem, target: Target) -> float:
         case Reduce(rows, terms, ranks):  # a ring sends almost all of it twice
             sent = 2 * (ranks - 1) / ranks * rows * terms.width * ITEM_BYTES[terms.dtype]
             return REDUCE_LAUNCHES * rates.launch + sent / (LINK_SHARE * rates.bandwidth)
+        case Operation():
+            return operation_seconds(problem, target, max(CONTEXT, problem.rows // 2))
         case Recur():  # the state is read and written, and each token multiplies by it three times
             values = problem.state.heads * problem.state.block_size
             return rates.launch + max(8 * values / rates.bandwidth, 6 * problem.rows * values / rates.operations["f32"])

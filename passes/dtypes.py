@@ -2,9 +2,11 @@
 
 from dataclasses import replace
 
+from tscompile.ir.compressed import Select
 from tscompile.ir.graph import Graph, Node
 from tscompile.ir.ops import Gather, LatentAttention, PagedAttention, Product, RopeTable, Route
 from tscompile.ir.parallel import AllReduce, Lookup
+from tscompile.ir.streams import HyperConnection
 from tscompile.ir.types import Cache, Tensor, Weight
 from tscompile.targets import Cpu, Target
 
@@ -20,17 +22,29 @@ def _rounds_to_bf16(graph: Graph, reader: Node) -> bool:
 
 
 def _exact(graph: Graph, target: Target) -> set[str]:
-    """Values that bf16 would spoil: logits, RoPE tables, what chooses experts, and logarithms of sums."""
+    """Values that bf16 would spoil: logits, RoPE tables, what chooses experts or entries, gates, and logarithms."""
     names = {graph.result}
     for node in graph.leaves():
         if isinstance(node.op, RopeTable | Route | Lookup):
             names.update(node.inputs, node.outputs)
         elif isinstance(node.op, LatentAttention):
             names.update(node.outputs[1:])
+        elif isinstance(node.op, Select):
+            names.update(node.inputs[1:2], node.outputs)
+        elif isinstance(node.op, HyperConnection):
+            names.update(node.outputs[2:])
     for node in graph.leaves():  # a sum over ranks has the dtype of its terms
         if isinstance(node.op, AllReduce) and (isinstance(target, Cpu) or node.outputs[0] in names):
             names.update(node.inputs, node.outputs)
     return names
+
+
+def is_coarse(graph: Graph) -> bool:
+    """Whether the model is in bf16 or quantized."""
+    products = (node for node in graph.leaves() if isinstance(node.op, Product))
+    routers = {node.inputs[0] for node in graph.leaves() if isinstance(node.op, Route)}  # often kept in f32
+    matrices = {graph.type(node.inputs[1], Weight) for node in products if routers.isdisjoint(node.outputs)}
+    return any(kind.quantization for kind in matrices) or all(kind.dtype == "bf16" for kind in matrices)
 
 
 def assign_dtypes(graph: Graph, target: Target) -> Graph:
@@ -38,11 +52,7 @@ def assign_dtypes(graph: Graph, target: Target) -> Graph:
 
     Activations are never f16, which real models overflow.
     """
-    exact = _exact(graph, target)
-    products = (node for node in graph.leaves() if isinstance(node.op, Product))
-    routers = {node.inputs[0] for node in graph.leaves() if isinstance(node.op, Route)}  # often kept in f32
-    matrices = {graph.type(node.inputs[1], Weight) for node in products if routers.isdisjoint(node.outputs)}
-    coarse = any(kind.quantization for kind in matrices) or all(kind.dtype == "bf16" for kind in matrices)
+    exact, coarse = _exact(graph, target), is_coarse(graph)
     stored = {name for node in graph.nodes for name in node.outputs}
     types = dict(graph.types)
     for name, kind in graph.types.items():

@@ -6,12 +6,13 @@ from tscompile.errors import BuildError
 from tscompile.ir import ops
 from tscompile.ir.graph import Builder, Graph, Kernel, Node
 from tscompile.ir.parallel import Lookup
-from tscompile.ir.types import Hidden, State, Tensor
+from tscompile.ir.types import Hidden, Ring, State, Tensor
 
 # These need only a tile's own columns, so they can follow whatever computes the tile.
 FOLLOWERS = (ops.Elementwise, ops.Unzip, ops.Rotate, ops.CacheWrite)
 # These read their operands from memory, so they can only begin a chain.
 LEADERS = (ops.Gather, ops.TakeColumns, ops.Norm, ops.Copy, ops.RopeTable, ops.Recall, ops.Mix, Lookup)
+MOST_CHAINS = 5  # in one launch, since a CPU's kernel takes only so many arguments
 
 
 @dataclass(eq=False)
@@ -103,6 +104,8 @@ class _Fuser:
         first = self.groups[-1].nodes[0]
         if not isinstance(first.op, LEADERS) or self.groups[-1].has(ops.Product):
             return False
+        if sum(isinstance(member.op, LEADERS) for member in self.groups[-1].nodes) == MOST_CHAINS:
+            return False
         return len({self.graph.type(member.outputs[0], Tensor).rows for member in (first, node)}) == 1
 
 
@@ -128,7 +131,7 @@ def fuse(graph: Graph, tokens: int, depth: int | None) -> Graph:
             for node in group.nodes
             for name in node.outputs
             if name == graph.result
-            or isinstance(graph.types[name], State | Hidden)
+            or isinstance(graph.types[name], State | Ring | Hidden)
             or any(fuser.home[reader.outputs[0]] is not group for reader in graph.readers[name])
         )
         builder.nodes.append(Node(Kernel(tuple(group.nodes)), tuple(read), tuple(written)))

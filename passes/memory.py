@@ -2,12 +2,15 @@
 
 from dataclasses import replace
 
+from tscompile.ir.compressed import Compressed
 from tscompile.ir.graph import Graph, Kernel, MemoryPlan, Node
 from tscompile.ir.ops import Banked, LatentAttention, PagedAttention, Product, expect
 from tscompile.ir.recurrent import GatedDelta
 from tscompile.ir.schedule import Schedule
-from tscompile.ir.types import ITEM_BYTES, Cache, State, Tensor, Type, Weight, round_up
-from tscompile.passes.problems import power_of_two, row_limit
+from tscompile.ir.streams import HyperConnection
+from tscompile.ir.types import ITEM_BYTES, Cache, Ring, State, Tensor, Type, Weight, round_up
+from tscompile.passes.operations import STATISTICS, operation_scratch
+from tscompile.passes.problems import Operation, power_of_two, row_limit
 from tscompile.passes.states import chunk_row, fit_states
 
 ALIGNMENT = 256
@@ -59,6 +62,8 @@ def scratch_bytes(types: dict[str, Type], kernel: Kernel, tokens: int) -> int:
         return 4 * tokens * (x.width // cache.head_dim) * kernel.schedule.splits * partial_width(cache)
     if isinstance(op, GatedDelta):
         return tokens * ITEM_BYTES[x.dtype] * chunk_row(op.state, kernel.schedule.n)["width"]
+    if isinstance(op, Compressed | HyperConnection):
+        return operation_scratch(Operation(op, tokens, x.width, x.dtype), kernel.schedule)
     if not isinstance(op, Product):
         return 0
     arithmetic, weight = op.arithmetic, expect(types[inputs[1]], Weight)
@@ -73,7 +78,7 @@ def scratch_bytes(types: dict[str, Type], kernel: Kernel, tokens: int) -> int:
 
 def partial_width(cache: Cache) -> int:
     """A split's result for one head, then a few words of statistics."""
-    return cache.depth + 16
+    return cache.depth + STATISTICS
 
 
 def plan_memory(graph: Graph, tokens: int) -> Graph:
@@ -92,7 +97,7 @@ def plan_memory(graph: Graph, tokens: int) -> Graph:
         if isinstance(kind, Cache):
             page[name] = page_bytes
             page_bytes += kind.page_bytes
-        elif isinstance(kind, State):
+        elif isinstance(kind, State | Ring):
             page[name] = 0
     page_bytes, state_pages = fit_states(graph, page_bytes)
     chunks = sampler_chunks(graph.type(graph.result, Tensor).width)

@@ -2,10 +2,12 @@
 
 from dataclasses import dataclass, replace
 
+from tscompile.ir.compressed import Compressed
 from tscompile.ir.graph import Graph, Kernel, Node
 from tscompile.ir.ops import Arithmetic, Banked, LatentAttention, Product, Route, StepAttention, expect
 from tscompile.ir.parallel import AllReduce
 from tscompile.ir.recurrent import GatedDelta
+from tscompile.ir.streams import HyperConnection
 from tscompile.ir.types import ITEM_BYTES, Cache, DType, Rows, State, Tensor, Weight, ceil_div
 from tscompile.targets import MAX_SEQUENCES
 
@@ -140,6 +142,19 @@ class AttendStep:
 
 
 @dataclass(frozen=True)
+class Operation:
+    """A kernel that its operation and its first input describe. `operations.py` plans these."""
+
+    op: Compressed | HyperConnection
+    rows: int
+    width: int
+    dtype: DType
+
+    def __str__(self) -> str:
+        return f"{self.op} {self.rows}x{self.width} {self.dtype}"
+
+
+@dataclass(frozen=True)
 class RowWalk:
     title: str
     rows: int
@@ -163,7 +178,7 @@ class Reduce:
         return f"all-reduce {self.rows}x{self.terms.width} {self.terms.dtype} over {self.ranks}"
 
 
-Problem = Reduce | Matmul | Attend | AttendLatent | AttendStep | Recur | RowWalk
+Problem = Reduce | Matmul | Attend | AttendLatent | AttendStep | Recur | Operation | RowWalk
 
 
 def matmul_of(graph: Graph, node: Node, tokens: int, title: str = "linear") -> Matmul:
@@ -189,6 +204,9 @@ def problem_of(graph: Graph, node: Node, tokens: int) -> Problem:
         return Reduce(row_limit(terms.rows, tokens), terms, anchor.op.ranks)
     if isinstance(anchor.op, GatedDelta):
         return Recur(tokens, anchor.op.state, graph.type(anchor.inputs[0], Tensor).dtype)
+    if isinstance(anchor.op, Compressed | HyperConnection):
+        x = graph.type(anchor.inputs[0], Tensor)
+        return Operation(anchor.op, tokens, x.width, x.dtype)
     if isinstance(anchor.op, Route):
         return Routing(kernel.title, tokens, anchor.op.experts)
     if isinstance(anchor.op, StepAttention):

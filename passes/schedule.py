@@ -8,12 +8,14 @@ from tscompile.ir.ops import expect
 from tscompile.ir.schedule import Schedule
 from tscompile.ir.types import ITEM_BYTES, ceil_div
 from tscompile.passes.fit import adapt
+from tscompile.passes.operations import operation_schedule
 from tscompile.passes.problems import (
     Attend,
     AttendLatent,
     AttendStep,
     BankedMatmul,
     Matmul,
+    Operation,
     Problem,
     Recur,
     Reduce,
@@ -51,6 +53,8 @@ def _cpu(problem: Problem, target: Cpu) -> Schedule:
             return Schedule("latent_attention", max(problem.heads, 64))
         case Routing():
             return Schedule("route")
+        case Operation():
+            return operation_schedule(problem, target)
         case Reduce():
             return Schedule("all_reduce")
     return Schedule("rows")
@@ -153,6 +157,8 @@ def _gpu(problem: Problem, target: Gpu) -> Schedule:
             return _gpu_attention(problem, target)
         case Recur():
             return _gpu_delta(problem, target)
+        case Operation():
+            return operation_schedule(problem, target)
     n = power_of_two(problem.span)
     m = max(1, min(problem.rows // 16, 2048 // n))
     return Schedule("rows", m, n, warps=max(1, min(8 if n <= 8192 else 16, m * n // 512)))

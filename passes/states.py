@@ -7,6 +7,7 @@ from tscompile.ir.constants import Literal
 from tscompile.ir.graph import Builder, Graph
 from tscompile.ir.recurrent import GatedDelta
 from tscompile.ir.types import State, Weight, ceil_div, round_up
+from tscompile.passes.compressed import place_rings
 
 
 def page_states(graph: Graph) -> Graph:
@@ -27,7 +28,8 @@ def fit_states(graph: Graph, page_bytes: int) -> tuple[int, int]:
     """The size of a page that holds at least one block, and how many such pages the state of a sequence takes."""
     states = [kind for kind in graph.types.values() if isinstance(kind, State)]
     if not states:
-        return page_bytes, 0
+        _, least, pages = place_rings(graph.types)
+        return round_up(least, page_bytes or 1) if pages else page_bytes, pages
     (block_bytes,) = {4 * state.block_size for state in states}
     page_bytes = round_up(block_bytes, page_bytes or 1)
     return page_bytes, ceil_div(sum(state.heads for state in states), page_bytes // block_bytes)

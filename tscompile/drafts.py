@@ -14,6 +14,7 @@ from tscompile.errors import BuildError
 from tscompile.families.blocks import Network
 from tscompile.families.heads import TRAINED_HEAD, trained_head
 from tscompile.frontend import PathLike, Source, open_tensors, read_source
+from tscompile.ir.compressed import Compressed
 from tscompile.ir.constants import Stored
 from tscompile.ir.graph import Graph, MemoryPlan
 from tscompile.ir.ops import Banked, Product, expect
@@ -68,8 +69,8 @@ def read_draft(choice: PathLike | None, model: Source) -> Source | None:
         draft = read_source(choice, None, random_weights)
         if _tokens(draft) != _tokens(model):
             raise BuildError(f"the draft {choice} does not have the model's tokenizer. Choose one of the same family.")
-        if any(isinstance(node.op, GatedDelta) for node in draft.graph.nodes):
-            raise BuildError(f"the draft {choice} has recurrent layers, which a draft cannot have. Choose another.")
+        if any(isinstance(node.op, GatedDelta | Compressed) for node in draft.graph.nodes):
+            raise BuildError(f"the draft {choice} has layers with a state, which a draft cannot have. Choose another.")
     model.locations["draft"] = location
     return draft
 

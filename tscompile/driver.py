@@ -135,6 +135,9 @@ def _fill(graph: Graph, name: str, suffix: str, seed: int) -> Fill:
         deviation = 0.001
     if len(kind.shape) == 2:
         deviation = kind.shape[1] ** -0.5
+    for later in graph.readers[reader.outputs[0]]:
+        if isinstance(later.op, Route) and later.op.named and later.inputs[1] == reader.outputs[0]:
+            mean, deviation = later.op.experts / 2, later.op.experts / 5
     if format := kind.quantization:
         middle, spread = RANDOM_CODES[format.element]
         mean, deviation = {

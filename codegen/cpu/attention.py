@@ -58,11 +58,11 @@ class PageWalk(ABC):
         """An 8-bit cache counts in each channel's step. The keys' steps go into q, and the values' into the result."""
         return x * self.steps[which].load(head * self.cache.head_dim + column, self.piece) if self.steps else x
 
-    def _tile(
+    def walk(
         self, first_row: Expr, position: Expr, tokens: Expr, pages: Expr, head: Expr, split: Expr, splits: Expr
     ) -> None:
+        """Attends to one split's share of the keys."""
         cache, rows = self.cache, let(tokens * self.group)
-        self.begin(first_row, head, rows)
         first = tir.maximum(position - self.window + 1, 0) // cache.page if self.window else index(0)
         last = let((position + tokens - 1) // cache.page)
         page = Variable(first + tir.remainder(split + head, splits))
@@ -74,6 +74,13 @@ class PageWalk(ABC):
         with tir.repeat_while(page.value <= last):
             self.attend(rows, position - page.value * cache.page, start_of(page.value), start_of(page.value + splits))
             page.set(page.value + splits)
+
+    def _tile(
+        self, first_row: Expr, position: Expr, tokens: Expr, pages: Expr, head: Expr, split: Expr, splits: Expr
+    ) -> None:
+        cache, rows = self.cache, let(tokens * self.group)
+        self.begin(first_row, head, rows)
+        self.walk(first_row, position, tokens, pages, head, split, splits)
         with tir.loop(rows) as row:
             total = let(self.total(row))
             if self.spec.schedule.splits:

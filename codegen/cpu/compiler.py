@@ -13,6 +13,7 @@ from tscompile.codegen.cpu import (
     all_reduce,
     attention,
     banked,
+    compressed,
     delta,
     isa,
     latent,
@@ -20,6 +21,8 @@ from tscompile.codegen.cpu import (
     pool,
     route,
     rows,
+    selection,
+    streams,
     tir,
     vectors,
 )
@@ -37,6 +40,10 @@ EMITTERS = {
     "delta_rule": delta.emit,
     "latent_attention": latent.emit,
     "route": route.emit,
+    "hyper_connection": streams.emit,
+    "pool": compressed.emit_pool,
+    "select": selection.emit,
+    "sparse_attention": compressed.emit_attention,
     "all_reduce": all_reduce.emit,
 }
 

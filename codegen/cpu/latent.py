@@ -12,18 +12,16 @@ from tscompile.passes.problems import power_of_two
 from tscompile.passes.schedule import register_rows
 
 
-class _Latent(PageWalk):
-    def __init__(self, context: Context) -> None:
-        spec, names = context.spec, context.spec.anchor.inputs
-        super().__init__(context, spec.type(names[2], Cache))
-        self.scale = expect(spec.anchor.op, LatentAttention).scale * LOG2_E
+class LatentWalk(PageWalk):
+    def __init__(self, context: Context, scale: float, parts: list[tuple[str, Memory, Cache]]) -> None:
+        """`parts` are the queries and the keys of each product in a score. The first one's keys are also the values."""
+        super().__init__(context, parts[0][2])
+        self.scale = scale * LOG2_E
         self.layout = self.target.matrix_layout(self.cache.arithmetic)
         self.height, self.block = self.layout.height, power_of_two(register_rows(self.target)) // 2
-        rows, self.rotary = round_up(spec.schedule.m, self.height), spec.type(names[3], Cache)
-        # For the latent and the rotated part: the queries, their panels, and the cache.
-        self.parts = [
-            (query, Memory.on_stack(rows * kind.depth, kind.arithmetic), context.memory[cache], kind)
-            for query, cache, kind in zip(names[:2], names[2:], (self.cache, self.rotary), strict=True)
+        rows = round_up(self.spec.schedule.m, self.height)
+        self.parts = [  # each with the panels of its queries
+            (query, Memory.on_stack(rows * kind.depth, kind.arithmetic), keys, kind) for query, keys, kind in parts
         ]
         self.sums = Memory.on_stack(rows * self.cache.depth, "f32")
         self.peaks, self.totals = Memory.on_stack(rows, "f32"), Memory.on_stack(rows, "f32")
@@ -57,8 +55,8 @@ class _Latent(PageWalk):
                 products.append(
                     vectors.panel_product(self.target, self.block, left, right, self.layout, kind.head_dim, None)
                 )
-            for row, (latent, rotated) in enumerate(zip(*products, strict=True)):
-                self.shares.store((key + row) * self.height, (latent + rotated) * self.scale)
+            for row, (latent, *rotated) in enumerate(zip(*products, strict=True)):
+                self.shares.store((key + row) * self.height, sum(rotated, latent) * self.scale)
 
     def _softmax(self, first: Expr, keys: Expr, lead: Expr) -> None:
         height = self.height
@@ -109,4 +107,6 @@ class _Latent(PageWalk):
 
 
 def emit(context: Context) -> None:
-    _Latent(context).emit()
+    spec, names = context.spec, context.spec.anchor.inputs
+    parts = [(q, context.memory[keys], spec.type(keys, Cache)) for q, keys in zip(names[:2], names[2:], strict=True)]
+    LatentWalk(context, expect(spec.anchor.op, LatentAttention).scale, parts).emit()

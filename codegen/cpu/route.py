@@ -10,8 +10,9 @@ from tscompile.ir.types import Tensor
 TAKEN = -1e38  # below any merit
 
 
-def _sigmoid(x: Expr) -> Expr:
-    return let(1.0 / (vectors.exp2(x * -LOG2_E) + 1.0))
+def _root_of_softplus(x: Expr) -> Expr:
+    softplus = tir.maximum(x, 0.0) + vectors.log1p(vectors.exp2(tir.intrinsic("fabs", x) * -LOG2_E))
+    return tir.intrinsic("sqrt", softplus)
 
 
 def _best(values: Memory, first: Expr, count: int) -> Expr:
@@ -25,9 +26,9 @@ def _best(values: Memory, first: Expr, count: int) -> Expr:
 
 def _scores(op: Route, logits: Memory, start: Expr) -> Memory:
     scores, total = Memory.on_stack(op.experts, "f32"), Variable(splat(0.0, 1))
-    if op.scoring == "sigmoid":
+    if function := {"sigmoid": vectors.sigmoid, "sqrtsoftplus": _root_of_softplus}.get(op.scoring):
         with tir.loop(op.experts) as expert:
-            scores.store(expert, _sigmoid(logits.load(start + expert)))
+            scores.store(expert, function(logits.load(start + expert)))
         return scores
     peak = let(logits.load(_best(logits, start, op.experts)))
     with tir.loop(op.experts) as expert:
@@ -67,7 +68,12 @@ def emit(context: Context) -> None:
     with tir.loop(stop, start) as row:
         scores, merits = _scores(op, logits, row * kind.stride), Memory.on_stack(op.experts, "f32")
         with tir.loop(op.experts) as expert:
-            merits.store(expert, sum((vectors.read(lift, expert, 1) for lift in bias), scores.load(expert)))
+            if op.named:
+                names = (bias[0].integer(row * Tensor("tokens", op.picks).stride + slot) for slot in range(op.picks))
+                merits.store(expert, sum((name == expert).astype("float32") for name in names))
+                scores.store(expert, scores.load(expert) * merits.load(expert))
+            else:
+                merits.store(expert, sum((vectors.read(lift, expert, 1) for lift in bias), scores.load(expert)))
         if op.groups > 1:
             _close_groups(op, merits)
         first, total = let(row * stride), Variable(splat(1e-20, 1))
@@ -79,7 +85,9 @@ def emit(context: Context) -> None:
             total.set(total.value + scores.load(expert))
         with tir.loop(op.picks * op.normalised) as slot:
             shares.store(first + slot, shares.load(first + slot) / total.value)
-        whole = _sigmoid(logits.load(row * kind.stride + op.experts)) if kind.width > op.experts else splat(1.0, 1)
+        whole = (
+            vectors.sigmoid(logits.load(row * kind.stride + op.experts)) if kind.width > op.experts else splat(1.0, 1)
+        )
         for extra in range(op.shared):
             choices.store(first + op.picks + extra, splat(float(op.experts + extra), 1))
             shares.store(first + op.picks + extra, whole)

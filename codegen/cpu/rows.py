@@ -10,7 +10,7 @@ from tscompile.codegen.cpu.quantized import Matrix
 from tscompile.codegen.cpu.tir import Expr, Memory, Variable, lanes_of, let, splat
 from tscompile.codegen.spec import Chain, Spec
 from tscompile.codegen.tiles import Function, Tiles
-from tscompile.ir.ops import CacheWrite, Norm, Rotate, expect
+from tscompile.ir.ops import CacheWrite, Clamp, Norm, Rotate, expect
 from tscompile.ir.types import ITEM_BYTES, Cache, Tensor, Weight
 from tscompile.targets import Cpu
 
@@ -23,6 +23,14 @@ class Context:
     target: Cpu
     memory: dict[str, Memory]
     team: Team
+
+    def read(self, name: str, row: Expr, column: Expr, lanes: int) -> Expr:
+        """Of an activation."""
+        return vectors.read(self.memory[name], row * self.spec.type(name, Tensor).stride + column, lanes)
+
+    def write(self, name: str, row: Expr, column: Expr, values: Expr) -> None:
+        kind = self.spec.type(name, Tensor)
+        self.memory[name].store(row * kind.stride + column, vectors.narrow(values, kind.dtype, self.target))
 
 
 def page_offset(spec: Spec, cache: Cache, page: Expr) -> Expr:
@@ -103,8 +111,10 @@ class VectorTiles(Tiles):
         start = let(page_offset(self.spec, kind, slot // kind.page) + first)
         stored = let(vectors.narrow(tile, kind.dtype, self.target))
         run = 1 if kind.transposed else min(kind.layout.run, lanes_of(tile))
-        for lane in range(0, lanes_of(tile), run):
-            self.memory[cache].store(start + kind.offset(0, 0, lane), tir.shuffle([stored], range(lane, lane + run)))
+        with tir.when((slot + 1) % kind.every == 0):
+            for lane in range(0, lanes_of(tile), run):
+                piece = tir.shuffle([stored], range(lane, lane + run))
+                self.memory[cache].store(start + kind.offset(0, 0, lane), piece)
 
     def read_cache(self, cache: str, slots: str) -> Expr:
         kind, slot = self.spec.type(cache, Cache), self.memory[slots].integer(self.row)
@@ -138,6 +148,10 @@ class VectorTiles(Tiles):
                 zero = splat(0.0, lanes_of(tile))
                 return tir.select(tile < zero, zero, tile)
         return tir.intrinsic(function, tile)
+
+    def clamp(self, tile: Expr, op: Clamp) -> Expr:
+        low, high = (splat(side * op.limit, lanes_of(tile)) for side in (-1.0, 1.0))
+        return tir.select(tile > high, high, tir.select(tile < low, low, tile) if op.symmetric else tile)
 
     def bind(self, tile: Expr) -> Expr:
         return let(tile)

@@ -99,6 +99,10 @@ def exp2(x: Expr) -> Expr:
     return let(_polynomial(let(x - (rounded - shift)), series) * tir.reinterpret(vector("float32", lanes), exponent))
 
 
+def sigmoid(x: Expr) -> Expr:
+    return let(1.0 / (exp2(x * -LOG2_E) + 1.0))
+
+
 def log1p(x: Expr) -> Expr:
     """For x from 0 to 1."""
     ratio = let(x / (x + 2.0))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from tscompile.codegen.spec import Chain, Spec
 from tscompile.codegen.tiles import Function, Tiles
-from tscompile.ir.ops import Norm, expect
+from tscompile.ir.ops import Clamp, Norm, expect
 from tscompile.ir.quantized import FP8_LARGEST
 from tscompile.ir.types import ITEM_BYTES, Cache, Quantization, Tensor, Weight
 
@@ -92,8 +92,8 @@ class SourceTiles(Tiles):
         mask = f", mask={' & '.join(masks)}, other=0" if masks else ""
         return self._name(lines, f"tl.load({pointer}{mask})")
 
-    def _store(self, pointer: object, tile: Code, dtype: str, shrink: int) -> None:
-        mask = " & ".join(self._live + self._inside(shrink)) or None
+    def _store(self, pointer: object, tile: Code, dtype: str, shrink: int, *masks: str) -> None:
+        mask = " & ".join([*self._live, *self._inside(shrink), *masks]) or None
         self.work.append(f"tl.store({pointer}, narrow({tile}, {TRITON_DTYPES[dtype]}), mask={mask})")
 
     def _index(self, name: str) -> Code:
@@ -158,7 +158,9 @@ class SourceTiles(Tiles):
         return f"{cache} + {page} + {within}"
 
     def write_cache(self, cache: str, slots: str, tile: Code, shrink: int) -> None:
-        self._store(self._cache_places(cache, slots, shrink), tile, self.spec.type(cache, Cache).dtype, shrink)
+        kind = self.spec.type(cache, Cache)
+        kept = [f"({(self._index(slots) + 1) % kind.every} == 0)"] if kind.every > 1 else []
+        self._store(self._cache_places(cache, slots, shrink), tile, kind.dtype, shrink, *kept)
 
     def read_cache(self, cache: str, slots: str) -> Code:
         value = self._load(self.loads, self._cache_places(cache, slots, 1), self._live + self._inside(1))
@@ -180,6 +182,10 @@ class SourceTiles(Tiles):
     def call(self, function: Function, tile: Code) -> Code:
         forms = {"relu": "tl.where({0} < 0, 0.0, {0})", "round_byte": "tl.clamp(tl.floor({0} + 0.5), -127.0, 127.0)"}
         return Code(forms.get(function, f"tl.{function}({{0}})").format(tile))
+
+    def clamp(self, tile: Code, op: Clamp) -> Code:
+        rest = f"tl.where({tile} < {-op.limit}, {-op.limit}, {tile})" if op.symmetric else tile
+        return Code(f"tl.where({tile} > {op.limit}, {op.limit}, {rest})")
 
     def bind(self, tile: Code) -> Code:
         return self._name(self.work, tile)

@@ -4,6 +4,7 @@ from typing import Any
 
 from tscompile.codegen.gpu.attention import attention, latent_attention, step_attention
 from tscompile.codegen.gpu.banks import BankView
+from tscompile.codegen.gpu.compressed import RENDERERS
 from tscompile.codegen.gpu.delta import delta
 from tscompile.codegen.gpu.matmul import banked_gemm, gemm, gemv
 from tscompile.codegen.gpu.rendering import Program, branches_of, program_of, source_of
@@ -51,6 +52,8 @@ def render(spec: Spec, rows: int, target: Gpu) -> list[Program]:
             return [_route(spec, rows)]
         case "latent_attention":
             return latent_attention(spec, rows, target)
+        case algorithm if algorithm in RENDERERS:
+            return RENDERERS[algorithm](spec, rows)
         case "step_attention":
             return [step_attention(spec, rows)]
     return attention(spec, rows)

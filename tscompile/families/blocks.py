@@ -9,6 +9,7 @@ from functools import partial
 import torch
 
 from tscompile.checkpoint.config import Config
+from tscompile.checkpoint.renamed import Renamed
 from tscompile.checkpoint.tensors import Derived, Tensors
 from tscompile.errors import BuildError, CheckpointError
 from tscompile.ir import ops
@@ -60,6 +61,12 @@ class Network(Builder):
         names = self.tensors.names if self.tensors else prefixes
         return next((prefix for prefix in prefixes if any(name.startswith(prefix) for name in names)), "")
 
+    def rename(self, rules: dict[str, str]) -> None:
+        """From here on, the checkpoint's tensors go by the names that the rules give them."""
+        if self.tensors:
+            self.tensors = Renamed(self.tensors, rules)
+            self.derived = Derived(self.tensors)
+
     def skip(self, pattern: str, what: str | None) -> None:
         """Says so, unless `what` is None."""
         names = {name for name in (self.tensors.names if self.tensors else []) if re.fullmatch(pattern, name)}
@@ -91,6 +98,19 @@ class Network(Builder):
         """A weight of type `kind` that `function` makes from a stored tensor of `shape`."""
         self.claim(name, shape)
         return self.constant(self.derive(name, " rearranged", kind, function), kind)
+
+    def numbers(self, name: str, shape: tuple[int, int], below: int) -> str:
+        """A table of whole numbers, as f32. It is read now, so that a wrong one is refused before any long work."""
+        self._claimed.add(name)
+        if self.tensors:
+            values = as_float(self.tensors.read(name)) if name in self.tensors else torch.empty(0)
+            if values.shape != shape or not ((values >= 0) & (values < below) & (values % 1 == 0)).all():
+                raise CheckpointError(
+                    f"config.json calls for {name} of shape {list(shape)}, with whole numbers from 0 to {below - 1}, "
+                    "and the checkpoint has no such tensor. Check that they match."
+                )
+        kind = Weight(shape, "f32")
+        return self.constant(self.derive(name, " as f32", kind, as_float), kind)
 
     def _in_order_of(self, x: str, matrix: str) -> str:
         if not (order := self.column_order(matrix)):

@@ -46,6 +46,7 @@ class Mixture:
     shared: str = "shared_experts"
     shared_inner: int = 0
     shared_gate: str | None = None
+    limit: float | None = None  # of the gate from above, and of the up projection on both sides
 
     def __post_init__(self) -> None:
         aligned(self.net.config, "hidden_size", ops.BANK_ALIGNMENT)
@@ -126,16 +127,21 @@ class Mixture:
         router = self.net.claim(f"{name}.gate.weight", (self.route.experts, hidden))
         return self.net.claim(f"{name}.{self.shared_gate}.weight", (1, hidden)) == replace(router, shape=(1, hidden))
 
+    def _gated(self, gate: str, up: str) -> str:
+        if self.limit:
+            gate, up = self.net(ops.Clamp(self.limit, False), gate), self.net(ops.Clamp(self.limit, True), up)
+        return self.net(ops.Multiply(), self.net(self.activation, gate), up)
+
     def _shared_alone(self, x: str, name: str) -> str:
         net = self.net
         gate, up = (net.linear(x, f"{name}.{self.shared}.{part}", self.shared_inner, False) for part in self.parts[:2])
-        gated = net(ops.Multiply(), net(self.activation, gate), up)
-        y = net.linear(gated, f"{name}.{self.shared}.{self.parts[2]}", net.width(x), bias=False)
+        y = net.linear(self._gated(gate, up), f"{name}.{self.shared}.{self.parts[2]}", net.width(x), bias=False)
         if not self.shared_gate:
             return y
         return net(ops.Mix(), y, net(ops.Activation("sigmoid"), net.linear(x, f"{name}.{self.shared_gate}", 1, False)))
 
-    def __call__(self, x: str, name: str) -> str:
+    def __call__(self, x: str, name: str, named: str | None = None) -> str:
+        """`named` lists each row's experts, where the router only weights them."""
         net, hidden = self.net, self.net.width(x)
         together = net.tensors is not None and f"{name}.experts.gate_up_proj" in net.tensors
         shapes = [(self.inner, hidden), (self.inner, hidden), (hidden, self.inner)]
@@ -147,8 +153,8 @@ class Mixture:
             part += more
         alone = self._shared_alone(x, name) if self.shared_inner and not shared else None
 
-        route = replace(self.route, shared=len(matrices[0]) - self.route.experts)
-        bias = [net.weight(f"{name}.{self.bias}", route.experts)] if self.bias else []
+        route = replace(self.route, shared=len(matrices[0]) - self.route.experts, named=bool(named))
+        bias = [named] if named else [net.weight(f"{name}.{self.bias}", route.experts)] if self.bias else []
         choices, shares = net.emit(route, self._logits(x, name, bool(shared and self.shared_gate)), *bias)
         slots = net.width(choices)
 
@@ -156,6 +162,5 @@ class Mixture:
             op = ops.Banked((slots * shapes[part][0],), banks=len(matrices[part]), slots=slots)
             return net(op, x, self._banks(matrices[part]), choices)
 
-        gate, up = project(x, 0), project(x, 1)
-        y = net(ops.Mix(), project(net(ops.Multiply(), net(self.activation, gate), up), 2), shares)
+        y = net(ops.Mix(), project(self._gated(project(x, 0), project(x, 1)), 2), shares)
         return net(ops.Add(), y, alone) if alone else y

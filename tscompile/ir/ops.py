@@ -125,7 +125,7 @@ class Mix(Op):
         return (replace(x, width=x.width // slots),)
 
 
-Scoring = Literal["softmax", "sigmoid"]
+Scoring = Literal["softmax", "sigmoid", "sqrtsoftplus"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -134,6 +134,7 @@ class Route(Anchor):
 
     Only the best `kept_groups` of the `groups` of experts are open, and a group is as good as the sum of its best
     `group_leaders`. Then follow `shared` experts that every row gets: whole, or by the sigmoid of one more logit.
+    With `named`, an activation in place of the bias lists each row's experts. One listed twice has twice the share.
     """
 
     experts: int
@@ -145,11 +146,13 @@ class Route(Anchor):
     kept_groups: int = 1
     group_leaders: int = 1
     shared: int = 0
+    named: bool = False
 
     def infer(self, inputs: tuple[Type, ...]) -> tuple[Type, ...]:
         logits = expect(inputs[0], Tensor)
         require(logits.width - self.experts in (0, 1) and logits.dtype == "f32", f"{logits} does not fit the experts")
-        _vectors(inputs[1:], self.experts)
+        require(not self.named or inputs[1:] == (Tensor(logits.rows, self.picks),), "each pick needs a name, in f32")
+        _vectors(inputs[1 + self.named :], self.experts)
         return (Tensor(logits.rows, self.picks + self.shared),) * 2
 
 
@@ -200,6 +203,14 @@ class Scale(Elementwise):
 
 
 @dataclass(frozen=True)
+class Clamp(Elementwise):
+    """To at most `limit`, and if `symmetric` to at least its negative."""
+
+    limit: float
+    symmetric: bool
+
+
+@dataclass(frozen=True)
 class TakeColumns(Op):
     """(x, order): the columns of x that a vector of whole numbers names, and zero for a negative one."""
 
@@ -244,6 +255,8 @@ class Rope(Op):
 @dataclass(frozen=True)
 class RopeTable(Op):
     """(positions, frequencies, gains): gain * cos(position * frequency) in even columns, and sin in odd ones."""
+
+    lag: int = 0  # taken from each position
 
     def infer(self, inputs: tuple[Type, ...]) -> tuple[Type, ...]:
         width = expect(inputs[1], Weight).shape[0]

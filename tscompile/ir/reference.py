@@ -16,11 +16,15 @@ from tscompile.ir.attention_reference import (
     sequences,
     so_far,
 )
+from tscompile.ir.compressed import Pool, Select, SparseAttention
+from tscompile.ir.compressed_reference import compressed
 from tscompile.ir.constants import Banks
 from tscompile.ir.graph import INPUTS, Graph, Node
 from tscompile.ir.parallel import Lookup
 from tscompile.ir.recurrent import GatedDelta
 from tscompile.ir.recurrent_reference import gated_delta
+from tscompile.ir.streams import HyperConnection
+from tscompile.ir.streams_reference import hyper_connection
 from tscompile.ir.types import Cache, Weight
 from tscompile.ir.weights import Reader, operand
 from tsrun.step import Step
@@ -31,6 +35,12 @@ ACTIVATIONS: dict[ops.ActivationKind, Callable[[torch.Tensor], torch.Tensor]] = 
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
     "relu": functional.relu,
     "sigmoid": torch.sigmoid,
+}
+
+SCORINGS: dict[ops.Scoring, Callable[[torch.Tensor], torch.Tensor]] = {
+    "softmax": partial(functional.softmax, dim=1),
+    "sigmoid": torch.sigmoid,
+    "sqrtsoftplus": lambda logits: functional.softplus(logits).sqrt(),
 }
 
 
@@ -59,8 +69,11 @@ def _mix(x: torch.Tensor, shares: torch.Tensor) -> torch.Tensor:
 
 def _route(op: ops.Route, logits: torch.Tensor, *bias: torch.Tensor) -> tuple[torch.Tensor, ...]:
     logits, gate = logits[:, : op.experts], logits[:, op.experts :]
-    scores = logits.softmax(1) if op.scoring == "softmax" else logits.sigmoid()
-    groups = _heads(scores + sum(bias), op.experts // op.groups)
+    scores = merits = SCORINGS[op.scoring](logits)
+    if op.named:
+        merits, bias = functional.one_hot(bias[0].long(), op.experts).sum(1).float(), ()
+        scores = scores * merits
+    groups = _heads(merits + sum(bias), op.experts // op.groups)
     closed = groups.topk(op.group_leaders).values.sum(2).argsort(dim=1, descending=True, stable=True).argsort(1)
     choices = groups.masked_fill(closed[..., None] >= op.kept_groups, -torch.inf).flatten(1).topk(op.picks).indices
     shares = scores.gather(1, choices)
@@ -122,6 +135,8 @@ class Evaluator:
                 return x * rest[0]
             case ops.Scale(factor):
                 return x * factor
+            case ops.Clamp(limit, symmetric):
+                return x.clamp(-limit if symmetric else None, limit)
             case ops.TakeColumns():
                 return x[:, rest[0].long()].masked_fill(rest[0] < 0, 0)
             case Lookup():
@@ -132,8 +147,8 @@ class Evaluator:
                 return x[:, 0::2], x[:, 1::2]
             case ops.Rope():
                 return _rope(op, x, rest[0])
-            case ops.RopeTable():
-                angles = x[:, None] * rest[0]
+            case ops.RopeTable(lag):
+                angles = (x[:, None] - lag) * rest[0]
                 return torch.where(torch.arange(angles.shape[1]) % 2 == 0, angles.cos(), angles.sin()) * rest[1]
             case ops.Rotate():
                 turns = torch.complex(rest[0][:, 0::2], rest[0][:, 1::2])
@@ -159,6 +174,16 @@ class Evaluator:
                     for _, slots, age in sequences(step)
                 ]
                 return (torch.cat(results), past[0])[: len(node.outputs)]
+            case HyperConnection():
+                return hyper_connection(op, inputs)
+            case Pool() | Select() | SparseAttention():
+                past = [
+                    inputs[index]
+                    if isinstance(self.graph.types[node.inputs[index]], Cache)
+                    else self._remember(f"{node.outputs[0]}.{index}", inputs[index], step)
+                    for index in op.recalled + op.cached
+                ]
+                return (compressed(op, inputs, past, step), past[0])[: len(node.outputs)]
             case ops.StepAttention():
                 return continue_attention(op, step, *inputs)
             case ops.DecoupledAttention(heads, scale):

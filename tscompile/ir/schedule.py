@@ -15,6 +15,10 @@ Algorithm = Literal[
     "all_reduce",
     "delta_rule",
     "provider",  # left to an execution provider
+    "hyper_connection",
+    "pool",
+    "select",
+    "sparse_attention",
 ]
 
 

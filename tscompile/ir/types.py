@@ -147,10 +147,11 @@ class Cache:
     layout: Panels
     transposed: bool
     arithmetic: DType  # of attention's operands; an i8 cache is widened to it
+    every: int = 1  # of each run of this many tokens, only the last is kept
 
     @property
     def head_size(self) -> int:
-        return self.page * self.depth
+        return self.page // self.every * self.depth
 
     @property
     def page_bytes(self) -> int:
@@ -158,11 +159,12 @@ class Cache:
 
     def offset(self, head: Any, token: Any, dimension: Any) -> Any:
         """An element's place in this cache's part of a page."""
+        token = token // self.every if self.every > 1 else token
         matrix = (dimension, token, self.page) if self.transposed else (token, dimension, self.depth)
         return head * self.head_size + self.layout.offset(*matrix)
 
     def __str__(self) -> str:
-        sides = (self.depth, self.page) if self.transposed else (self.page, self.depth)
+        sides = (self.depth, self.page) if self.transposed else (self.page // self.every, self.depth)
         return f"paged {self.dtype}[{self.heads} heads of {self.head_dim}]{list(sides)}{self.layout}"
 
 
@@ -218,4 +220,20 @@ class State:
         return f"state[{self.key_heads}x{self.group} heads of {self.key_dim}x{self.value_dim}, {self.taps} taps]"
 
 
-Type = Tensor | Index | Weight | Cache | State
+@dataclass(frozen=True)
+class Ring:
+    """Rows for the latest tokens of a sequence, in one page of its state. Position p is in row p % rows."""
+
+    rows: int
+    width: int
+    dtype: DType
+
+    @property
+    def bytes(self) -> int:
+        return self.rows * self.width * ITEM_BYTES[self.dtype]
+
+    def __str__(self) -> str:
+        return f"ring {self.dtype}[{self.rows}, {self.width}]"
+
+
+Type = Tensor | Index | Weight | Cache | State | Ring

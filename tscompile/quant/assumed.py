@@ -13,7 +13,9 @@ Formats = Callable[[str, int], Quantization | None]  # of a module, given its co
 
 EXCLUSIONS = ("modules_to_not_convert", "ignore", "ignored_layers", "exclude_modules")
 # No tool quantizes these unless it is told to.
-PLAIN = re.compile(r"(.*\.)?(lm_head|embed_tokens|wte|wpe|gate|shared_expert_gate|in_proj_[ab])")
+PLAIN = re.compile(
+    r"(.*\.)?(lm_head|embed_tokens|wte|wpe|gate|shared_expert_gate|in_proj_[ab]|compressor\..*(?<!q_b_proj))"
+)
 NVFP4, MXFP4 = Quantization("fp4", 16), Quantization("fp4", 32, "bf16", mx=True)
 
 

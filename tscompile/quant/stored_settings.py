@@ -34,7 +34,7 @@ INERT = SKIPPED | RESTATED | HISTORY
 def _in_config(config: Config) -> dict[str, Any]:
     for level in (config, Config(config.section("text_config"))):
         if values := level.section("quantization_config"):
-            return values
+            return ({"expert_dtype": dtype} if (dtype := level.get("expert_dtype")) else {}) | values
         if values := level.section("compression_config"):
             return {"quant_method": "compressed-tensors"} | values
     return {}

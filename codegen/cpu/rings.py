@@ -1,0 +1,99 @@
+"""The latest tokens of a sequence on a CPU: those of this step are in activations, and earlier ones in a ring."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from tscompile.codegen.cpu import tir, vectors
+from tscompile.codegen.cpu.rows import Context
+from tscompile.codegen.cpu.tir import Expr, let
+from tscompile.ir.compressed import Recalling
+from tscompile.ir.ops import expect
+from tscompile.ir.types import ITEM_BYTES, Ring
+from tsrun.step import SEQUENCE_FIELDS
+
+
+@dataclass(frozen=True)
+class Run:
+    """A sequence's part of the step."""
+
+    first_row: Expr
+    start: Expr
+    end: Expr
+    pages: Expr
+
+    def row(self, position: Expr) -> Expr:
+        return let(self.first_row + position - self.start)
+
+
+def run_of(context: Context, sequence: Expr) -> Run:
+    fields = range(len(SEQUENCE_FIELDS))
+    first_row, count, end, pages = (context.memory["sequences"].integer(sequence * len(fields) + at) for at in fields)
+    return Run(first_row, let(end - count), end, pages)
+
+
+def run_at(context: Context, row: Expr) -> Run:
+    sequence = tir.Variable(tir.index(0))
+    with tir.loop(context.memory["count"].integer(0), 1) as other, tir.when(run_of(context, other).first_row <= row):
+        sequence.set(other)
+    return run_of(context, sequence.value)
+
+
+@contextmanager
+def runs(context: Context) -> Iterator[Run]:
+    with tir.loop(context.memory["count"].integer(0)) as sequence:
+        yield run_of(context, sequence)
+
+
+class Recall:
+    """A ring's row holds the operation's recalled inputs side by side."""
+
+    def __init__(self, context: Context) -> None:
+        self.context, node = context, context.spec.anchor
+        op = expect(node.op, Recalling)
+        self.ring, self.names = expect(op.ring, Ring), [node.inputs[place] for place in op.recalled]
+        self.whereabouts, self.memory = context.memory[node.inputs[-1]], context.memory[node.outputs[1]]
+        self.width = self.ring.width // len(self.names)
+
+    def _word(self, run: Run, index: Expr) -> Expr:
+        """The description of a sequence's states runs backwards from its pages."""
+        return self.context.memory["pages"].integer(run.pages - 1 - index)
+
+    def place(self, run: Run, state: Expr = 0) -> Expr:
+        page = self._word(run, 1 + (self.whereabouts.integer(0) + 1) * self._word(run, 0) + state)
+        return let(page * (self.context.spec.page_bytes // ITEM_BYTES[self.ring.dtype]) + self.whereabouts.integer(1))
+
+    def fetch(
+        self, run: Run, place: Expr, position: Expr, use: Callable[[Callable[[int, Expr, int], Expr]], None]
+    ) -> None:
+        """Gives `use` a function from an input's number, a column and a count of lanes to values at the position."""
+        ring = self.ring
+
+        def fresh(which: int, column: Expr, lanes: int) -> Expr:
+            return self.context.read(self.names[which], run.row(position), column, lanes)
+
+        def kept(which: int, column: Expr, lanes: int) -> Expr:
+            start = place + position % ring.rows * ring.width + which * self.width
+            return vectors.read(self.memory, start + column, lanes)
+
+        tir.first_case([(position >= run.start, lambda: use(fresh)), (None, lambda: use(kept))])
+
+    def remember(self) -> None:
+        """Writes each state after the first, once every thread has read. Only the last may be the first in place."""
+        context, ring, lanes = self.context, self.ring, 2 * self.context.target.lanes
+        context.team.arrive()
+        context.team.wait()
+        low, high = context.team.share(ring.rows)
+        with runs(context) as run, tir.loop(self._word(run, 0), 1) as state:
+            source, target, last = self.place(run), self.place(run, state), let(self._word(run, 1 + state) - 1)
+            with tir.loop(high, low) as slot:
+                position = let(last - (last + ring.rows - slot) % ring.rows)
+
+                def store(read: Callable[[int, Expr, int], Expr]) -> None:
+                    for which in range(len(self.names)):
+                        with tir.loop(self.width // lanes) as part:
+                            values = vectors.narrow(read(which, part * lanes, lanes), ring.dtype, context.target)
+                            self.memory.store(target + slot * ring.width + which * self.width + part * lanes, values)
+
+                with tir.when(position >= tir.select(source == target, run.start, tir.index(0))):
+                    self.fetch(run, source, position, store)
