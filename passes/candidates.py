@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from tscompile.ir.schedule import Schedule
 from tscompile.ir.types import ceil_div
+from tscompile.passes.fit import adapt
 from tscompile.passes.problems import Attend, AttendStep, BankedMatmul, Matmul, Problem, thread_columns
 from tscompile.passes.schedule import schedule_for
 from tscompile.targets import MAX_SEQUENCES, Gpu
@@ -84,4 +85,4 @@ def candidates(problem: Problem, target: Gpu) -> list[Schedule]:
             options = _attention(problem, held)
         case _:
             options = []
-    return [option for option in dict.fromkeys(options) if option != held]
+    return [option for option in dict.fromkeys(adapt(option, problem, target) for option in options) if option != held]

@@ -40,7 +40,7 @@ def artifact(tmp_path_factory):
 
 
 @pytest.fixture
-def load(artifact, request, monkeypatch):
+def load(artifact, request, monkeypatch, tmp_path):
     """Builds and loads a checkpoint for a target that this machine or qemu has, or for `emulated [GPU]`."""
     models = []
 
@@ -59,7 +59,8 @@ def load(artifact, request, monkeypatch):
             models.append(load_emulated(artifact(folder, "h100", **options)))
         elif target.startswith("emulated "):
             with without_machine_code():
-                models.append(load_emulated(artifact(folder, target.split()[1], **options)))
+                path = tscompile.build(folder, tmp_path / "emulated.tsa", targets=target.split()[1:], **options)
+            models.append(load_emulated(path))
         else:
             models.append(tsrun.load(artifact(folder, target, **options)))
         return models[-1]

@@ -122,7 +122,7 @@ class Compilation:
             while changes := fitting.changes(self.backend, report):
                 self.target = replace(self.target, schedules=self.target.schedules | changes)
                 self.backend = GpuBackend(self.target, self.backend.sampled_vocabulary)
-                buckets, self.buckets = self.buckets, []
+                buckets, self.buckets, self.facts = self.buckets, [], []
                 for bucket in buckets:
                     self.add_bucket(bucket["tokens"])
 

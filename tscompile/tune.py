@@ -119,7 +119,11 @@ def tune(model: PathLike, target_name: str, output: Path, buckets: Sequence[int]
     with closing(Store()) as store:
         prepared = Lossy(**lossy).apply(source, store, progress=False)
     compilation = Compilation(source, prepared, replace(target, schedules=target.schedules | found))
-    searches = [Search(compilation, tokens) for tokens in sorted(set(buckets or target.buckets))]
+    for tokens in (wanted := sorted(set(buckets or target.buckets))):
+        compilation.add_bucket(tokens)
+    compilation.fit(progress=True)  # the search starts from schedules that fit
+    compilation = Compilation(source, prepared, compilation.target)
+    searches = [Search(compilation, tokens) for tokens in wanted]
     with tempfile.TemporaryDirectory() as folder:
         write_artifact(Path(folder, "candidates.tsa"), source, prepared.read, [compilation], {}, progress=True)
         with load(Path(folder, "candidates.tsa")) as loaded, bar("Measuring") as report:

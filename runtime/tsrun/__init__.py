@@ -26,7 +26,7 @@ def load(
 ) -> Model:
     """Opens an artifact on the first of its targets that this machine can run.
 
-    `device` is `cpu`, `cuda`, `cuda:N` or a target's name. `threads` is for CPU targets: one a core by default.
+    `device` is `cpu`, `cuda[:N]`, `hip[:N]` or a target. `threads` is for CPU targets: one a core by default.
     `max_memory` caps the device's weights, activations and KV cache, and `host_cache` the host memory that takes pages
     evicted from a GPU, both in bytes. `prefix_cache` and `speculate` are the defaults of those generation options.
     """

@@ -172,7 +172,7 @@ def _parser(artifact: str | None) -> ArgumentParser:
         parser.set_defaults(command=function, artifact=artifact)
         if artifact is None:
             parser.add_argument("artifact", help="a .tsa file")
-        parser.add_argument("--device", help="cpu, cuda, cuda:N or a target's name; default: the first that runs here")
+        parser.add_argument("--device", help="cpu, cuda[:N], hip[:N] or a target; default: the first that runs here")
         parser.add_argument("--threads", type=int, metavar="N", help="for a CPU target; default: one a core")
         parser.add_argument("--no-speculate", dest="speculate", action="store_false", help="verify no guessed tokens")
         memory = parser.add_argument_group("memory").add_argument

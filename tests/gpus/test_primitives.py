@@ -11,6 +11,9 @@ from tscompile.ir.types import Quantization
 from tscompile.ir.weights import split_parts
 from tscompile.quant.assumed import MXFP4
 from tscompile.targets import TARGETS
+from tscompile.targets.gpus import GPUS
+from tsrun.artifact import Artifact
+from tsrun.check import check
 
 ROWS = """
     row, column = tl.arange(0, 16)[:, None], tl.arange(0, 128)[None, :]
@@ -70,3 +73,13 @@ def test_block_scaled_products_keep_bf16_activations(run):
     found = run("b200", ROWS + body, inputs=x, codes=split_parts(weight)[""], scales=scales, out=torch.zeros(16, 16))
     expected = weight.dequantize().double() @ x[:, :96].double().T
     assert ((found - expected).norm(dim=0) <= 1e-5 * expected.norm(dim=0)).all()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", [gpu.name for gpu in GPUS])
+def test_a_model_with_each_targets_schedules(checkpoint, load, tmp_path, target):
+    folder = checkpoint("llama", num_hidden_layers=1)
+    model = load(folder, f"emulated {target}", max_context=16)
+    with Artifact(tmp_path / "emulated.tsa") as opened:
+        report = check(model, opened)
+    assert report.passed and max(report.errors.values()) < 0.03

@@ -21,7 +21,7 @@ def verify(
     max_kl: Annotated[float | None, Option(help="Fail past this mean KL. Default: by device and format.")] = None,
     emulate: Annotated[bool, Option("--emulate", help="Run on a stand-in for the target's chip (slow).")] = False,
     weights: Annotated[bool, Option("--weights", help="Evaluate the stored weights; needs no device.")] = False,
-    device: Annotated[str | None, Option(help="cpu, cuda, cuda:N or a target's name.")] = None,
+    device: Annotated[str | None, Option(help="cpu, cuda[:N], hip[:N] or a target.")] = None,
     as_json: AsJson = False,
 ) -> None:
     """Compare an artifact's logits with those of transformers in fp32, or of onnxruntime for an ONNX model."""
