@@ -36,7 +36,7 @@ def fit_states(graph: Graph, page_bytes: int) -> tuple[int, int]:
 
 
 def chunk_row(state: State, chunk: int) -> dict[str, int]:
-    """Where the parts of a token's row of scratch space begin, between a GPU's two kernels for chunks of tokens."""
+    """Where the parts of a token's row of scratch space begin, between a GPU's kernels for chunks of tokens."""
     widths = {
         "channels": round_up(state.channels, 16),  # q, k and v after the convolution
         "solutions": state.heads * chunk,  # the token's row of each head's two triangular matrices

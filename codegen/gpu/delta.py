@@ -17,19 +17,18 @@ from tsrun.step import SEQUENCE_FIELDS
 
 
 def delta(spec: Spec, rows: int, target: Gpu) -> list[Program]:
-    """One kernel for the sequences that have a single token in the step, and two for the others."""
+    """One kernel for the sequences that have a single token in the step, and three for the others."""
     schedule, op, node = spec.schedule, expect(spec.anchor.op, GatedDelta), spec.anchor
     names = ("x", "gate", "a", "b", "taps", "rates", "biases", "gain", "first_block", "out", "cache")
     roles, state = dict(zip(names, node.inputs + node.outputs, strict=True)), op.state
     dtype, keys = spec.type(roles["x"], Tensor).dtype, max(16, power_of_two(state.key_dim))
-    span = state.group if rows > 256 else 1  # heads that share a program, and with it their q and k
     parts = zip("qkv", ("key", "key", "value"), state.parts(Code("head")), strict=True)
     values: dict[str, Any] = {
-        **{"roles": roles, "schedule": schedule, "state": state, "epsilon": op.epsilon, "unit_epsilon": UNIT_EPSILON},
+        **{"roles": roles, "n": schedule.n, "state": state, "epsilon": op.epsilon, "unit_epsilon": UNIT_EPSILON},
         **{"keys": keys, "values": max(16, power_of_two(state.value_dim)), "tap_rows": power_of_two(state.taps)},
         **{"page_size": spec.page_bytes // 4, "page_blocks": spec.page_bytes // 4 // state.block_size},
         **{"sequence_fields": SEQUENCE_FIELDS, "sequence_limit": MAX_SEQUENCES, "log2_e": LOG2_E, "Code": Code},
-        **{"row": chunk_row(state, schedule.n), "dtype": TRITON_DTYPES[dtype], "item": ITEM_BYTES[dtype], "span": span},
+        **{"row": chunk_row(state, schedule.n), "dtype": TRITON_DTYPES[dtype], "item": ITEM_BYTES[dtype]},
         "bounded": TRITON_DTYPES["f16" if dtype == "bf16" else dtype],
         "strides": {role: kind.stride for role, name in roles.items() if isinstance(kind := spec.types[name], Tensor)},
         "parts": [(name, column, *part) for name, column, part in parts],
@@ -40,7 +39,7 @@ def delta(spec: Spec, rows: int, target: Gpu) -> list[Program]:
     launches = [("delta_token", schedule.warps, [state.heads, lanes, 1])]
     if schedule.n:
         chunks = min(rows // 2, rows // schedule.n + MAX_SEQUENCES)
-        launches += [("delta_chunks", 4, [state.heads // span, chunks, 1])]
+        launches += [(name, 4, [state.heads, chunks, 1]) for name in ("delta_convolve", "delta_solve")]
         launches += [("delta_scan", schedule.warps, [state.heads, min(rows // 2, lanes), 1])]
     return [
         Program(
