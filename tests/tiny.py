@@ -19,6 +19,10 @@ YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_pos
 
 MLA = {"kv_lora_rank": 96, "qk_nope_head_dim": 32, "qk_rope_head_dim": 12, "v_head_dim": 64, "num_key_value_heads": 6}
 EXPERTS = SHAPE | {"hidden_size": 96, "moe_intermediate_size": 32, "num_experts_per_tok": 3}
+DELTA = {
+    **{"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 24, "linear_value_head_dim": 40},
+    **{"head_dim": 32, "num_hidden_layers": 3, "full_attention_interval": 2},
+}
 
 # name: model_type, dtype, settings
 MODELS = {
@@ -61,6 +65,11 @@ MODELS = {
         | {"n_routed_experts": 12, "n_group": 4, "topk_group": 2, "n_shared_experts": 2, "first_k_dense_replace": 1}
         | {"q_lora_rank": 40, "rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 0.7}},
     ),
+    "qwen3_5": (
+        "qwen3_5_text",
+        torch.float32,
+        SHAPE | DELTA | {"attention_bias": True, "tie_word_embeddings": True},
+    ),
     "gpt2": (
         "gpt2",
         torch.float32,
@@ -74,8 +83,10 @@ def randomised(model, adds_one=False):
     for key, parameter in model.named_parameters():
         if parameter.ndim >= 2:
             parameter.data.normal_(0, parameter.shape[-1] ** -0.5)
+        elif key.endswith("A_log"):  # some heads remember for hundreds of tokens
+            parameter.data.copy_(torch.linspace(-6, 1, len(parameter))[torch.randperm(len(parameter))])
         else:
-            parameter.data.normal_(key.endswith("weight") and not adds_one, 0.3)  # Gemma adds the 1 itself
+            parameter.data.normal_(key.endswith("weight") and not adds_one, 0.3)  # some families add the 1
     for key, buffer in model.named_buffers():
         if key.endswith("e_score_correction_bias"):
             buffer.normal_(0, 0.1)
@@ -88,7 +99,8 @@ def save(folder, name, shard_size="1GB", model_type=None, **changes):
     model = transformers.AutoModelForCausalLM.from_config(
         transformers.AutoConfig.for_model(model_type or usual_type, **settings | changes)
     )
-    randomised(model, adds_one=name == "gemma3").to(dtype).save_pretrained(folder, max_shard_size=shard_size)
+    randomised(model, adds_one=name in ("gemma3", "qwen3_5")).to(changes.get("dtype", dtype))
+    model.save_pretrained(folder, max_shard_size=shard_size)
     return folder
 
 

@@ -37,7 +37,7 @@ from tscompile.targets import MAX_SEQUENCES, Cpu, Gpu, Provider, Target
 from tscompile.writer import ArtifactWriter, to_json
 from tsrun.schema import (
     FORMAT_VERSION,
-    RANKS_FORMAT_VERSION,
+    LATEST_FORMAT_VERSION,
     REFERENCE,
     Bucket,
     Fill,
@@ -241,7 +241,7 @@ def write_artifact(
                     writer.add_pieces(member + suffix, pieces)
                 report(done := done + kind.bytes, total)
         manifest: Manifest = {
-            "format": RANKS_FORMAT_VERSION if ranks else FORMAT_VERSION,
+            "format": LATEST_FORMAT_VERSION if ranks or compilations[0].state_pages else FORMAT_VERSION,
             "tools": provenance.tool_versions(),
             "options": options,
             "sources": sources,

@@ -34,6 +34,7 @@ from tscompile.quant.store import Store
 from tscompile.targets import Gpu
 from tsrun import load
 from tsrun.devices.gpu import GpuDevice
+from tsrun.pages import Lease
 from tsrun.sampling import Sampling
 from tsrun.schema import Bucket
 from tsrun.step import Output, Step
@@ -84,9 +85,11 @@ class Search:
         """Leaves a step on the device for the replays to run."""
         start, step = CONTEXT * (self.tokens <= targets.MAX_SEQUENCES), Step(self.target.page_tokens)
         pages = list(range((start + self.tokens) // step.page_tokens + 1))
-        step.add(random.Random(0).choices(range(device.vocabulary), k=self.tokens), start, pages)
+        state = list(range(len(pages), len(pages) + device.state_pages))
+        stops = Lease(state=state).stops(start, start + self.tokens)
+        step.add(random.Random(0).choices(range(device.vocabulary), k=self.tokens), start, pages, stops)
         step.outputs.append(Output(self.tokens - 1, 0, Sampling(), 0))
-        device.commit_pages(len(pages))
+        device.commit_pages(len(pages) + len(state))
         device.submit(step)()
 
     def run(self, device: GpuDevice) -> Iterator[None]:

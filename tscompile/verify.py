@@ -102,6 +102,8 @@ def _load_reference(location: Location, dtype: torch.dtype) -> Any:
         vars(config).pop(name, None)
     state = {name.removeprefix("language_model." if relative else ""): _plain(tensors, name) for name in tensors.names}
     architecture = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    if not isinstance(config, architecture.config_class):  # the class is that of the text model alone
+        config = config.get_text_config()
     return architecture.from_pretrained(None, config=config, state_dict=state, dtype=dtype)
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, cast, get_args, get_origin, is_typeddict
 
 from tsrun.errors import ArtifactError
-from tsrun.schema import FORMAT_VERSION, MANIFEST, RANKS_FORMAT_VERSION, Manifest, Plan, TargetEntry
+from tsrun.schema import FORMAT_VERSION, LATEST_FORMAT_VERSION, MANIFEST, Manifest, Plan, TargetEntry
 
 MEMBER_ALIGNMENT = 4096
 LOCAL_HEADER = struct.Struct("<26xHH")  # ends with the lengths of the name and of the extra field
@@ -66,12 +66,12 @@ class Artifact:
             version = int(self.manifest["format"])
         except UNREADABLE as error:
             raise self._damaged(f"it is truncated or is not an artifact ({error})") from None
-        if version not in (FORMAT_VERSION, RANKS_FORMAT_VERSION):
+        if version not in (FORMAT_VERSION, LATEST_FORMAT_VERSION):
             raise ArtifactError(
-                f"{self.path} has format version {version}, and this tsrun reads up to {RANKS_FORMAT_VERSION}. "
+                f"{self.path} has format version {version}, and this tsrun reads up to {LATEST_FORMAT_VERSION}. "
                 "Upgrade tsrun, or build the model again with this release."
             )
-        if not _conforms(self.manifest, Manifest) or ("ranks" in self.manifest) != (version == RANKS_FORMAT_VERSION):
+        if not _conforms(self.manifest, Manifest) or ("ranks" in self.manifest and version == FORMAT_VERSION):
             raise self._damaged("its manifest is incomplete")
         self.mapping = mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ)
 

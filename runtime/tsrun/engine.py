@@ -16,6 +16,7 @@ from tsrun.sampling import FAILED, Sampling
 from tsrun.scheduler import Batch, Scheduler, Sequence
 from tsrun.speculation.drafter import Drafter
 from tsrun.speculation.planner import Drafting, Speculator
+from tsrun.states import StatePool
 from tsrun.step import Output, Step
 
 CLOSED = "the model is closed. Load it again with tsrun.load."
@@ -42,7 +43,8 @@ class Engine:
     def __init__(self, device: Device) -> None:
         self.device = device
         plan = device.plan
-        self.pool = PagePool(plan["page_tokens"], device.page_capacity, device.idle_pages, device.host_pages)
+        sizes = (plan["page_tokens"], device.page_capacity, device.idle_pages, device.host_pages)
+        self.pool = StatePool(*sizes, device.state_pages) if device.state_pages else PagePool(*sizes)
         self.scheduler = Scheduler(self.pool, plan["buckets"][-1]["tokens"], device.shared_step, plan["max_sequences"])
         self.speculator = self.scheduler.speculator = Speculator(
             device.draft_costs, Drafter(plan) if "draft" in plan else None
@@ -126,7 +128,10 @@ class Engine:
     def _prepare_pages(self) -> None:
         self.device.commit_pages(self.pool.touched)
         for source, destination in self.pool.copies:
-            self.device.copy_page(source, destination)
+            if source is None:
+                self.device.clear_pages([destination])
+            else:
+                self.device.copy_page(source, destination)
         self.pool.copies.clear()
 
     def _submit(self, batch: Batch) -> None:
@@ -187,7 +192,7 @@ class Engine:
                     if not self.pool.grow(lease, end):
                         raise HardwareError("running requests hold the KV cache. Ask for logits when they have ended.")
                     step = Step(self.pool.page_tokens)
-                    step.add(tokens[start:end], start, lease.pages)
+                    step.add(tokens[start:end], start, lease.pages, lease.stops(start, end))
                     step.outputs = [Output(position - start, most, Sampling(), 0) for position in wanted]
                     self._prepare_pages()
                     result[done : done + len(wanted)] = self.device.logits(step)

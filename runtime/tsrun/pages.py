@@ -9,6 +9,8 @@ from bisect import bisect_left, insort
 from collections import OrderedDict
 from dataclasses import dataclass, field
 
+from tsrun.step import Stop
+
 Key = tuple[int, ...]
 
 
@@ -40,10 +42,22 @@ class Lease:
 
     pages: list[int] = field(default_factory=list)
     nodes: list[Node] = field(default_factory=list)
+    # For a recurrent model: the pages of its state, and by position those of earlier states that steps also write.
+    state: list[int] = field(default_factory=list)
+    snapshots: dict[int, list[int]] = field(default_factory=dict)
+    guesses: dict[int, list[int]] = field(default_factory=dict)
+    wanted: list[int] = field(default_factory=list)  # positions of snapshots to come
 
     @property
     def private(self) -> list[int]:
         return self.pages[len(self.nodes) :]
+
+    def stops(self, start: int, end: int) -> list[Stop]:
+        """The states of a step from `start` to `end`."""
+        if not self.state:
+            return []
+        between = (stop for stop in (self.snapshots | self.guesses).items() if start < stop[0] < end)
+        return [(start, self.state), *between, (end, self.state)]
 
 
 class PagePool:
@@ -54,7 +68,8 @@ class PagePool:
 
     def reset(self) -> None:
         self.touched = 0
-        self.copies: list[tuple[int, int]] = []  # (from, to), for the device to make in order before the next step
+        # (from, to), for the device to make in order before the next step. A copy from None writes zeros.
+        self.copies: list[tuple[int | None, int]] = []
         self._root = Node(None, (), 0)
         self._free: list[int] = []
         self._free_slots = [~slot for slot in reversed(range(self.host_slots))]
@@ -78,18 +93,27 @@ class PagePool:
 
         The last token is never cached, as its logits are wanted.
         """
-        size, node = self.page_tokens, self._root
+        nodes, shared, source = self._match(tokens[:-1] if reuse else [])
+        needed = self._needed(nodes, tokens)
+        if needed + spare > self.available:
+            return None
+        shared *= needed < self.available  # the source of a copy takes a page too
+        return self._grant(tokens, nodes, shared, source), len(nodes) * self.page_tokens + shared
+
+    def _match(self, tokens: list[int]) -> tuple[list[Node], int, Node]:
+        """The full pages that begin `tokens`, then how many more tokens another page has, and that page."""
+        size, node, prefix = self.page_tokens, self._root, tuple(tokens)
         nodes: list[Node] = []
-        reusable = tuple(tokens)[:-1] if reuse else ()
-        while len(key := reusable[len(nodes) * size : (len(nodes) + 1) * size]) == size and (
+        while len(key := prefix[len(nodes) * size : (len(nodes) + 1) * size]) == size and (
             child := node.children.get(key)
         ):
             nodes.append(node := child)
-        needed = self.pages_for(len(tokens)) - sum(node.holders > 0 for node in nodes)
-        if needed + spare > self.available:
-            return None
-        shared, source = node.nearest(key)
-        shared *= needed < self.available  # the source of a copy takes a page too
+        return nodes, *node.nearest(key)
+
+    def _needed(self, nodes: list[Node], tokens: list[int]) -> int:
+        return self.pages_for(len(tokens)) - sum(node.holders > 0 for node in nodes)
+
+    def _grant(self, tokens: list[int], nodes: list[Node], shared: int, source: Node) -> Lease:
         for node in [*nodes, source] if shared else nodes:
             self._hold(node)
         for node in nodes:
@@ -101,7 +125,7 @@ class PagePool:
         if shared:
             self.copies.append((source.page, lease.private[0]))
             self._let_go(source)
-        return lease, len(nodes) * size + shared
+        return lease
 
     def grow(self, lease: Lease, tokens: int) -> bool:
         """Extends a lease to hold `tokens`, if there are pages enough."""
@@ -116,19 +140,23 @@ class PagePool:
         size = self.page_tokens
         for index in range(len(lease.nodes), self.pages_for(count)):
             parent = lease.nodes[-1] if lease.nodes else self._root
-            key, page = tuple(tokens[index * size : min(count, (index + 1) * size)]), lease.pages[index]
-            shared, node = parent.nearest(key)
-            if shared < len(key):
-                node = parent.children[key] = Node(parent, key, page, holders=1)
-                insort(parent.keys, key)
-            else:
-                self._hold(node)
-                if node.page < 0 and node.key == key:
-                    self._move(node, page)
-                else:
-                    self._give_back(page)
-                    lease.pages[index] = node.page
-            lease.nodes.append(node)
+            key = tuple(tokens[index * size : min(count, (index + 1) * size)])
+            lease.nodes.append(node := self._adopt(parent, key, lease.pages[index]))
+            lease.pages[index] = node.page
+
+    def _adopt(self, parent: Node, key: Key, page: int) -> Node:
+        """Holds the child that covers `key`. It gets `page`, unless it has one that serves."""
+        shared, node = parent.nearest(key)
+        if shared < len(key):
+            node = parent.children[key] = Node(parent, key, page, holders=1)
+            insort(parent.keys, key)
+            return node
+        self._hold(node)
+        if node.page < 0 and node.key == key:
+            self._move(node, page)
+        else:
+            self._give_back(page)
+        return node
 
     def release(self, lease: Lease) -> None:
         for page in lease.private:

@@ -82,7 +82,9 @@ class Intake:
     def __init__(self, info: ModelInfo, tokenizer: Tokenizer, device: Device, **defaults: bool) -> None:
         """`defaults` are those of `prefix_cache` and `speculate`."""
         self._info, self._tokenizer, self._device, self._defaults = info, tokenizer, device, defaults
-        self.context = min(info["max_context"], device.page_capacity * device.plan["page_tokens"])
+        self.context = min(
+            info["max_context"], (device.page_capacity - device.state_pages) * device.plan["page_tokens"]
+        )
 
     @cached_property
     def template(self) -> "ChatTemplate":

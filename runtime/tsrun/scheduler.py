@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Literal
 from tsrun.errors import Error
 from tsrun.pages import Lease, PagePool
 from tsrun.sampling import Sampling
+from tsrun.states import StatePool
 from tsrun.step import Output, Step
 
 if TYPE_CHECKING:
@@ -85,6 +86,7 @@ class Scheduler:
     def __init__(self, pool: PagePool, max_tokens: int, shared_tokens: int, max_sequences: int) -> None:
         """A step has at most `max_tokens`, or `shared_tokens` if a stream is waiting for it."""
         self.pool, self.max_tokens, self.shared_tokens = pool, max_tokens, min(shared_tokens, max_tokens)
+        self.states = pool if isinstance(pool, StatePool) else None
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # oldest first
         self.changed: list[Sequence] = []  # those with a new token or a finish reason; the engine empties it
@@ -113,7 +115,10 @@ class Scheduler:
             if drafts and not settled:
                 return batch
             for sequence, draft in drafts.items():
-                if self.pool.grow(sequence.lease, sequence.computed + 1 + len(draft)):
+                lease, start = sequence.lease, sequence.computed + 1
+                if self.pool.grow(lease, start + len(draft)) and (
+                    not self.states or self.states.guess(lease, start, len(draft))
+                ):
                     sequence.draft = draft
         for sequence in streams:
             self._schedule(batch, sequence, 1)
@@ -157,7 +162,10 @@ class Scheduler:
     def _schedule(self, batch: Batch, sequence: Sequence, most: int) -> None:
         start = sequence.computed
         tokens = sequence.tokens[start : start + most] or [~sequence.seat]
-        row = batch.step.add(tokens + sequence.draft, start, sequence.lease.pages) + len(tokens) - 1
+        lease, end = sequence.lease, start + len(tokens) + len(sequence.draft)
+        if self.states:
+            self.states.save(lease, start, end, spare=len(self.running))
+        row = batch.step.add(tokens + sequence.draft, start, lease.pages, lease.stops(start, end)) + len(tokens) - 1
         sequence.computed += len(tokens)
         if sequence.computed >= len(sequence.tokens):
             outputs, first = batch.step.outputs, len(batch.step.outputs)
@@ -183,6 +191,10 @@ class Scheduler:
             sequence.sound, size = len(sequence.tokens), self.pool.page_tokens
             if sequence.sound // size > len(sequence.lease.nodes):
                 self.pool.keep(sequence.lease, sequence.tokens, sequence.sound // size * size)
+        if self.states:
+            self.states.publish(sequence.lease, sequence.tokens)
+            if not sequence.draft:
+                self.states.settle(sequence.lease, sequence.computed)
         sequence.tokens.append(token)
         sequence.generated.append(token)
         self.totals.generated_tokens += 1
@@ -209,7 +221,10 @@ class Scheduler:
     def _unseat(self, sequence: Sequence) -> None:
         self.running.remove(sequence)
         heapq.heappush(self._free_seats, sequence.seat)
-        self.pool.keep(sequence.lease, sequence.tokens, sequence.sound)
+        if self.states and sequence.sound and sequence.computed <= len(sequence.tokens):
+            self.states.retire(sequence.lease, sequence.tokens, sequence.computed)
+        else:
+            self.pool.keep(sequence.lease, sequence.tokens, sequence.sound)
         self.pool.release(sequence.lease)
         sequence.seat, sequence.sound = -1, 0
 

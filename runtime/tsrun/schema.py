@@ -3,7 +3,7 @@
 from typing import Any, NotRequired, TypedDict
 
 FORMAT_VERSION = 1
-RANKS_FORMAT_VERSION = 2  # the same with `ranks`, which a reader of version 1 would take for one model
+LATEST_FORMAT_VERSION = 2  # the same with `ranks` or `state_pages`, which a reader of version 1 would overlook
 MANIFEST = "manifest.json"
 REFERENCE = "reference.json"
 TOKENIZER_OUTLINE = "tokenizer/outline.json"

@@ -2,8 +2,10 @@
 
 import struct
 from array import array
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cache
+from itertools import chain
 
 from tsrun.sampling import Sampling
 
@@ -11,6 +13,8 @@ COUNTS = ("tokens", "outputs", "sequences", "ticket")
 SEQUENCE_FIELDS = ("first_row", "count", "end", "first_page")
 SAMPLING_FIELDS = ("seat", "draw", "top_k", "temperature", "top_p", "min_p", "repetition", "presence", "frequency")
 SAMPLING_RECORD = struct.Struct("<3i6f")
+
+Stop = tuple[int, list[int]]  # a position, and the pages of the recurrent state that the tokens before it lead to
 
 
 @cache
@@ -55,8 +59,15 @@ class Step:
     outputs: list[Output] = field(default_factory=list)
     drafts: bool = False  # whether the draft model runs it
 
-    def add(self, tokens: list[int], start: int, pages: list[int]) -> int:
-        """Appends the tokens of one sequence from position `start`, and returns the first one's row."""
+    def add(self, tokens: list[int], start: int, pages: list[int], states: Sequence[Stop] = ()) -> int:
+        """Appends the tokens of one sequence from position `start`, and returns the first one's row.
+
+        Of its recurrent `states`, the step reads the first, unless `start` is 0, and writes the others. They ascend
+        from `start` to the end of the tokens, and only the last may have the pages of the first.
+        """
+        if states:
+            positions, lists = zip(*states, strict=True)
+            self.pages += reversed([len(states), *positions, *chain.from_iterable(zip(*lists, strict=True))])
         row, end, size = len(self.tokens), start + len(tokens), self.page_tokens
         self.sequences += (row, len(tokens), end, len(self.pages))
         self.tokens += tokens

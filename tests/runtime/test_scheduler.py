@@ -8,6 +8,7 @@ import pytest
 from tsrun.pages import PagePool
 from tsrun.scheduler import Scheduler, Sequence
 from tsrun.speculation.planner import Speculator
+from tsrun.states import StatePool
 
 PAGE = 4
 
@@ -17,18 +18,19 @@ def following(prefix):
 
 
 class Machine:
-    def __init__(self, capacity=20, most_idle=20, host_slots=0, depth=1):
-        self.pool, self.depth = PagePool(PAGE, capacity, most_idle, host_slots), depth
+    def __init__(self, capacity=20, most_idle=20, host_slots=0, depth=1, state_pages=0):
+        sizes, self.depth = (PAGE, capacity + state_pages, most_idle, host_slots), depth
+        self.pool = StatePool(*sizes, state_pages) if state_pages else PagePool(*sizes)
         self.scheduler = Scheduler(self.pool, max_tokens=16, shared_tokens=8, max_sequences=4)
         self.scheduler.speculator = Speculator((0.01, 0.01))
         self.memory, self.feed, self.in_flight, self.steps, self.restored = {}, {}, deque(), [], 0
 
     def compute(self, step):
         for source, destination in self.pool.copies:
-            self.memory[destination] = list(self.memory[source])
-            self.restored += source < 0
+            self.memory[destination] = [None] * PAGE if source is None else list(self.memory[source])
+            self.restored += (source or 0) < 0
         self.pool.copies.clear()
-        prefixes = {}
+        prefixes, written = {}, set()
         for first, count, end, table in zip(*[iter(step.sequences)] * 4, strict=True):
             slots = [self.memory.setdefault(page, [None] * PAGE) for page in step.pages[table:]]
             prefix = ()
@@ -40,10 +42,29 @@ class Machine:
                     self.memory[page][place] = prefixes[row] = (*prefix, self.feed[~token] if token < 0 else token)
                 assert slots[position // PAGE][position % PAGE][:-1] == prefix
                 prefix = slots[position // PAGE][position % PAGE]
+            if self.scheduler.states:
+                assert not any("state" in page for page in slots[: self.pool.pages_for(end)])
+                self.recur(step.pages[:table][::-1], prefix, end - count, written)
         tokens = [following(prefixes[output.row]) for output in step.outputs]
         self.feed |= {output.seat: token for output, token in zip(step.outputs, tokens, strict=True)}
         assert len(tokens) <= 4
         return tokens
+
+    def recur(self, words, tokens, start, written):
+        """Each page of a state records the tokens that led to it. No two states of a step may share a page."""
+        count, lines = words[0], range(self.pool.state_pages)
+        positions = words[1 : 1 + count]
+        assert positions == sorted({start, *positions, len(tokens)})
+        for index, position in enumerate(positions):
+            for line in lines:
+                page, content = words[1 + (line + 1) * count + index], ["state", line, tokens[:position]]
+                assert 0 <= page < self.pool.touched
+                assert page not in written
+                if index:
+                    self.memory[page] = content
+                    written.add(page)
+                elif start:
+                    assert self.memory[page] == content
 
     def advance(self):
         while len(self.in_flight) < self.depth and (batch := self.scheduler.plan(not self.in_flight)).step.tokens:
@@ -62,11 +83,16 @@ class Machine:
         return sequence
 
 
+@pytest.mark.parametrize("state_pages", [0, 1, 3])
 @pytest.mark.parametrize("depth", [1, 2])
-def test_random_loads_get_their_own_tokens_and_leak_no_page(depth):
+def test_random_loads_get_their_own_tokens_and_leak_no_page(depth, state_pages, monkeypatch):
+    for name, value in (("NEAREST", 2), ("FURTHER", (5,)), ("LEAST_SHARED", 3)):
+        monkeypatch.setattr(f"tsrun.states.{name}", value)
     rng, preemptions, restored, cached, drafted, accepted = random.Random(0), 0, 0, 0, 0, 0
     for _ in range(80):
-        machine = Machine(rng.choice([15, 16, 24, 60]), rng.choice([0, 5, 60]), rng.choice([0, 1, 6, 40]), depth)
+        machine = Machine(
+            rng.choice([15, 16, 24, 60]), rng.choice([0, 5, 60]), rng.choice([0, 1, 6, 40]), depth, state_pages
+        )
         scheduler, sequences = machine.scheduler, []
         while len(sequences) < 25 or scheduler.waiting or scheduler.running:
             if len(sequences) < 25 and rng.random() < 0.3:

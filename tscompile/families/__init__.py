@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from tscompile.checkpoint.config import Config
 from tscompile.checkpoint.tensors import Tensors
 from tscompile.errors import CheckpointError
-from tscompile.families import deepseek, gemma3, gpt2, llama, minimax, phi3, qwen3_moe
+from tscompile.families import deepseek, gemma3, gpt2, llama, minimax, phi3, qwen3_5, qwen3_moe
 from tscompile.families.blocks import Network
 from tscompile.ir.graph import Graph
 from tscompile.ir.verifier import verify
@@ -29,6 +29,10 @@ FAMILIES: dict[str, tuple[str, Callable[[Network], str]]] = {
     "phi3": ("Phi3ForCausalLM", phi3.phi3),
     "qwen2": ("Qwen2ForCausalLM", llama.qwen2),
     "qwen3": ("Qwen3ForCausalLM", llama.qwen3),
+    "qwen3_5": ("Qwen3_5ForConditionalGeneration", qwen3_5.qwen3_5),
+    "qwen3_5_moe": ("Qwen3_5MoeForConditionalGeneration", qwen3_5.qwen3_5_moe),
+    "qwen3_5_moe_text": ("Qwen3_5MoeForCausalLM", qwen3_5.qwen3_5_moe),
+    "qwen3_5_text": ("Qwen3_5ForCausalLM", qwen3_5.qwen3_5),
     "qwen3_moe": ("Qwen3MoeForCausalLM", qwen3_moe.qwen3_moe),
 }
 

@@ -1,9 +1,12 @@
 """Qwen 3.5 and 3.6: gated delta nets, with gated attention in every few layers."""
 
 from collections.abc import Callable
+from dataclasses import replace
+from functools import cached_property, partial
 
 from tscompile.families.blocks import Network
 from tscompile.families.decoder import Decoder
+from tscompile.families.experts import Mixture, aligned, read_route
 from tscompile.families.rope import read_rope, rope_settings
 from tscompile.ir.ops import Activation, Add, Attention, Multiply, Rope
 from tscompile.ir.quantized import as_float
@@ -81,24 +84,46 @@ class Qwen35(Decoder):
         if self.kinds[layer] == "full_attention":
             return super().layer(x, name, layer)
         x = self.net(Add(), x, self.delta_net(self.norm(x, f"{name}.input_layernorm"), f"{name}.linear_attn"))
-        return self.net(Add(), x, self.mlp(self.norm(x, f"{name}.post_attention_layernorm"), f"{name}.mlp"))
+        return self.net(Add(), x, self.feed_forward(self.norm(x, f"{name}.post_attention_layernorm"), name, layer))
 
 
-def qwen3_5(net: Network) -> str:
+class Qwen35Moe(Qwen35):
+    @cached_property
+    def mixture(self) -> Mixture:
+        config = self.net.config
+        config.only({"norm_topk_prob": True, "decoder_sparse_step": 1})
+        return Mixture(
+            net=self.net,
+            route=replace(read_route(config, "num_experts", 256, 8, "softmax"), normalised=True),
+            inner=aligned(config, "moe_intermediate_size", 512),
+            activation=self.activation,
+            shared="shared_expert",
+            shared_inner=config.integer("shared_expert_intermediate_size", 512),
+            shared_gate="shared_expert_gate",
+        )
+
+    def feed_forward(self, x: str, name: str, layer: int) -> str:
+        return self.mixture(x, f"{name}.mlp")
+
+
+def _logits(net: Network, decoder: Callable[..., Qwen35]) -> str:
     config = net.config
     config.only({"attn_output_gate": True, "mlp_only_layers": []})
     for name in ("hidden_act", "output_gate_type"):
         config.choice(name, {"silu": None, "swish": None}, "silu")
+    config.inert("image_token_id", "video_token_id", "vision_start_token_id", "vision_end_token_id")
+    config.inert("language_model_only", "mtp_num_hidden_layers", "mtp_use_dedicated_embeddings")
+    config.inert("mamba_ssm_dtype")  # the state is always f32
     net.skip(r"(model\.)?visual\..*", "the vision model, since artifacts take only text")
     net.skip(r"(model\.)?mtp\..*", "the layer for multi-token prediction, which only drafts tokens")
-    decoder = Qwen35(
-        net=net,
-        vocabulary=248320,
-        inner=12288,
-        positions=32768,
-        heads=16,
-        kv_heads=4,
-        head_dim=256,
-        qkv_bias=config.flag("attention_bias", False),
-    )
-    return decoder.logits("model.language_model.", "language_model.model.", "language_model.")
+    sizes = {"vocabulary": 248320, "inner": 12288, "positions": 32768, "heads": 16, "head_dim": 256}
+    model = decoder(net=net, qkv_bias=config.flag("attention_bias", False), **sizes)
+    return model.logits("model.language_model.", "language_model.model.", "language_model.")
+
+
+def qwen3_5(net: Network) -> str:
+    return _logits(net, partial(Qwen35, kv_heads=4))
+
+
+def qwen3_5_moe(net: Network) -> str:
+    return _logits(net, partial(Qwen35Moe, hidden=2048, layers=40, kv_heads=2))

@@ -11,6 +11,7 @@ from tsrun.schema import Bucket, Launch, ModelInfo, Plan
 from tsrun.step import Step, field_offsets
 
 KV_SHARE = 0.9  # of the memory that weights and activations leave
+MOST_STATES = 7  # that a step names for each sequence, on average: the first, the last, and snapshots or guesses
 
 
 class Device(ABC):
@@ -29,22 +30,24 @@ class Device(ABC):
         self._draft_buckets = plan["draft"]["buckets"] if "draft" in plan else []
         self.arena_bytes = max(bucket["arena_bytes"] for bucket in plan["buckets"] + self._draft_buckets)
         self.weight_bytes = sum(weight["bytes"] for weight in plan["weights"].values())
-        self.most_pages = plan["max_sequences"] * -(-model["max_context"] // plan["page_tokens"])
+        self.state_pages = plan.get("state_pages", 0)  # that a sequence of a recurrent model takes besides its tokens'
+        own_pages = -(-model["max_context"] // plan["page_tokens"]) + MOST_STATES * self.state_pages
+        self.most_pages = plan["max_sequences"] * own_pages
         largest = plan["buckets"][-1]["tokens"]
-        self.step_bytes = field_offsets(largest, plan["max_sequences"])["pages"] + 4 * (
-            self.most_pages + plan["max_sequences"]
-        )
+        words = self.most_pages + plan["max_sequences"] * (MOST_STATES + 1)  # page lists, and what goes ahead of them
+        self.step_bytes = field_offsets(largest, plan["max_sequences"])["pages"] + 4 * words
+        self.least_bytes = self.weight_bytes + self.arena_bytes + (1 + self.state_pages) * plan["page_bytes"]
 
     def pages_within(self, memory: int) -> int:
         """How many KV pages fit in `memory` beside the weights and activations."""
         spare = (memory - self.weight_bytes - self.arena_bytes) * KV_SHARE
-        return max(1, min(self.most_pages, int(spare // self.plan["page_bytes"])))
+        return max(1 + self.state_pages, min(self.most_pages, int(spare // self.plan["page_bytes"])))
 
     def limit_memory(self, memory: int) -> None:
         """Keeps weights, activations and KV pages within `memory` bytes, all of which the prefix cache may fill."""
         fixed, page = self.weight_bytes + self.arena_bytes, self.plan["page_bytes"]
-        if memory < fixed + page:
-            least = -(-(fixed + page) // 2**20)
+        if memory < self.least_bytes:
+            least = -(-self.least_bytes // 2**20)
             raise RequestError(f"the memory limit leaves no room for a KV cache. Give more than {least} MiB.")
         self.idle_pages = self.page_capacity = min(self.page_capacity, (memory - fixed) // page)
 

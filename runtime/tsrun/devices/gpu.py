@@ -44,7 +44,7 @@ class GpuDevice(Device):
 
     def _allocate(self) -> None:
         driver, plan, seats = self.driver, self.plan, self.plan["max_sequences"]
-        free, needed = driver.free_memory(), self.weight_bytes + self.arena_bytes + plan["page_bytes"]
+        free, needed = driver.free_memory(), self.least_bytes
         if free < needed:
             raise HardwareError(f"needs {needed / 1e9:.1f} GB of GPU memory, and {free / 1e9:.1f} GB is free")
         self.idle_pages = self.page_capacity = self.pages_within(free)

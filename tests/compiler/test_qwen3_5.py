@@ -1,0 +1,189 @@
+"""Qwen 3.5 and 3.6: the published configurations, cut to four layers, with every parameter random."""
+
+import json
+import logging
+import re
+from pathlib import Path
+
+import pytest
+import tiny
+import torch
+import transformers
+from checkpoints import edit_tensors, edited
+from safetensors.torch import load_file
+
+import tsrun
+from tscompile import BuildError
+from tscompile.frontend import read_source
+from tscompile.ir.types import Weight
+from tscompile.verify import agreement, compare, kl_limit, reference_logits, verify
+
+SHARED = Path(__file__).parents[3] / "shared/models"
+NAMES = ["Qwen3.5-0.8B", "Qwen3.5-27B", "Qwen3.6-27B-NVFP4", "Qwen3.6-35B-A3B"]
+NARROW = {"hidden_size": 256, "intermediate_size": 384, "moe_intermediate_size": 128}
+NARROW |= {"shared_expert_intermediate_size": 128}
+EXACT = 1e-8  # mean KL
+FP8_BLOCKS = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
+FP4_VALUES = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6])
+
+
+def published(name):
+    if not SHARED.exists():
+        pytest.skip(f"needs the configurations in {SHARED}")
+    return json.loads((SHARED / name / "config.json").read_bytes())
+
+
+def shrunk(folder, name, dtype=torch.bfloat16, full_width=False, **saving):
+    """With a vision tower and a layer for multi-token prediction, as published."""
+    settings = published(name)
+    settings.pop("quantization_config", None)
+    text = settings["text_config"]
+    text |= {"num_hidden_layers": 4, "layer_types": text["layer_types"][:4], "vocab_size": 2048}
+    text |= {key: size for key, size in NARROW.items() if key in text and not full_width}
+    settings["vision_config"] |= {"depth": 1, "hidden_size": 48, "intermediate_size": 16, "out_hidden_size": 16}
+    folder.mkdir(exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(settings))
+    with torch.device("cuda" if full_width else "cpu"):
+        model = transformers.AutoModelForImageTextToText.from_config(transformers.AutoConfig.from_pretrained(folder))
+    torch.manual_seed(0)
+    tiny.randomise(model, "qwen3_5")
+    model.to(dtype).save_pretrained(folder, **saving)
+    (folder / "config.json").write_text(json.dumps(settings))
+    edit_tensors(folder, lambda tensors: tensors | {"mtp.fc.weight": torch.zeros(2, 2)})
+    return folder
+
+
+def assert_agrees(model, folder, limit, length=700):
+    """Past the limit of f32, the model may also be as far off as transformers in bf16, as rounding swaps experts."""
+    ids = tiny.tokens(length)
+    expected = reference_logits(folder, ids)
+    if limit > EXACT:
+        limit = max(limit, agreement(expected, reference_logits(folder, ids, torch.bfloat16)).mean_kl)
+    for path, result in compare(model, ids, expected).items():
+        print(path, result, "limit", limit)
+        assert result.mean_kl < limit, path
+
+
+@pytest.mark.parametrize(
+    ("name", "parameters"), [*zip(NAMES, [752_393_024, 26_895_998_464, 26_895_998_464, 34_660_610_688], strict=True)]
+)
+def test_published_configurations_are_read_in_full(name, parameters, caplog):
+    published(name)
+    assert read_source(SHARED / name, None, True).info["parameters"] == parameters
+    assert "have no effect" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"attn_output_gate": False},
+        {"output_gate_type": "sigmoid"},
+        {"hidden_act": "gelu"},
+        {"linear_num_key_heads": 3},
+        {"linear_value_head_dim": 256},
+        {"layer_types": ["linear_attention", "sliding_attention", "full_attention"]},
+    ],
+)
+def test_other_settings_are_refused_by_name(checkpoint, tmp_path, change):
+    with pytest.raises(BuildError, match=f"config.json, {next(iter(change))} is"):
+        read_source(edited(checkpoint, tmp_path, "qwen3_5", **change), None, False)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("target", "dtype"), [("host", "float32"), ("host", "bfloat16"), ("h100", "bfloat16")])
+@pytest.mark.parametrize("name", NAMES)
+def test_alone_batched_preempted_and_cached(tmp_path, artifact, load, caplog, name, target, dtype):
+    if target == "h100" and not torch.cuda.is_available():
+        pytest.skip("needs a Hopper GPU")
+    folder = shrunk(tmp_path, name, getattr(torch, dtype), full_width=target == "h100")
+    with caplog.at_level(logging.WARNING), load(folder, target) as model:
+        assert_agrees(model, folder, EXACT if dtype == "float32" else 0.001, 4200 if target == "h100" else 700)
+        device, page = model.engine.device, model.engine.pool.page_tokens
+    assert re.search("Skipped .* vision model.*\n.*Skipped 1 tensors", caplog.text)
+
+    def answer(prompts, count):
+        sequences = [model.request(p, {"max_tokens": count, "ignore_eos": True}).sequence for p in prompts]
+        for sequence in sequences:
+            model.engine.add(sequence)
+        for sequence in sequences:
+            assert len(list(model.engine.tokens(sequence))) == count
+        return sequences
+
+    pages = 3 * device.state_pages + 8
+    memory = device.weight_bytes + device.arena_bytes + pages * device.plan["page_bytes"]
+    with tsrun.load(artifact(folder, target), max_memory=memory) as model:
+        sequences = answer([tiny.tokens(page - 10 * seed, seed) for seed in range(3)], 2 * page + 9)
+        assert model.engine.scheduler.totals.preemptions > 0
+        sequences += answer([[*sequences[-1].tokens, 5, 6]], 9)
+        assert sequences[-1].cached >= len(sequences[-1].prompt) - 3
+    for sequence in sequences:
+        logits = reference_logits(folder, sequence.tokens)[len(sequence.prompt) - 1 : -1]
+        shortfalls = logits.amax(1) - logits[range(len(logits)), sequence.generated]
+        assert shortfalls.mean() < (1e-3 if dtype == "float32" else 0.03)
+
+
+def fp8_blocks(weight):
+    blocks = weight.unflatten(0, (-1, 128)).unflatten(2, (-1, 128))
+    scales = blocks.abs().amax((1, 3), keepdim=True) / 448
+    codes = (blocks / scales).to(torch.float8_e4m3fn)
+    return {"weight": codes.view(weight.shape), "weight_scale_inv": scales[:, 0, :, 0]}, codes.float() * scales
+
+
+def fp8_whole(weight):
+    codes = (weight / (scale := weight.abs().max() / 448)).to(torch.float8_e4m3fn)
+    return {"weight": codes, "weight_scale": scale, "input_scale": torch.tensor(0.1)}, codes.float() * scale
+
+
+def nvfp4(weight):
+    groups, outer = weight.unflatten(1, (-1, 16)), weight.abs().max() / (6 * 448)
+    scales = (groups.abs().amax(2) / (6 * outer)).to(torch.float8_e4m3fn)
+    steps = scales.float()[..., None] * outer
+    codes = ((groups / steps)[..., None] - FP4_VALUES).abs().argmin(3)
+    packed = (codes[..., 0::2] | codes[..., 1::2] << 4).flatten(1).to(torch.uint8)
+    return {"weight": packed, "weight_scale": scales, "weight_scale_2": outer}, FP4_VALUES[codes] * steps
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", ["host", "h100"])
+@pytest.mark.parametrize("name", NAMES[1:])
+def test_the_formats_that_they_ship_in(tmp_path, load, name, target):
+    """The reference is a plain checkpoint with the values that the codes stand for."""
+    plain, folder = shrunk(tmp_path / "plain", name), shrunk(tmp_path / "coded", name)
+    settings = published(name).get("quantization_config", FP8_BLOCKS)
+    stored, values = {}, {}
+    for key, weight in load_file(folder / "model.safetensors").items():
+        module, encode = key.removesuffix(".weight"), None
+        if scheme := settings.get("quantized_layers", {}).get(module):
+            encode = fp8_whole if scheme["quant_algo"] == "FP8" else nvfp4
+        elif settings is FP8_BLOCKS and re.fullmatch(r".*language_model.*(_proj|in_proj_qkv|in_proj_z)", module):
+            encode = fp8_blocks
+        if encode:
+            parts, decoded = encode(weight.float())
+            stored |= {f"{module}.{part}": tensor.contiguous() for part, tensor in parts.items()}
+            values[key] = decoded.view(weight.shape)
+    edit_tensors(plain, lambda tensors: tensors | values)
+    edit_tensors(folder, lambda tensors: tensors | stored)
+    config = json.loads((folder / "config.json").read_bytes())
+    (folder / "config.json").write_text(json.dumps(config | {"quantization_config": settings}))
+    graph = read_source(folder, None, False).graph
+    formats = {str(kind.quantization) for kind in graph.types.values() if isinstance(kind, Weight)}
+    assert formats >= ({"fp8/128:f32"} if settings is FP8_BLOCKS else {"fp8", "fp4/16:f16"})
+    assert_agrees(load(folder, target, max_context=256), plain, kl_limit("cpu", {}, quantized_source=True), 256)
+    ids = tiny.tokens(40)
+    assert agreement(reference_logits(plain, ids), reference_logits(folder, ids)).max_kl < 1e-6
+
+
+@pytest.mark.slow
+def test_experts_saved_in_one_tensor(tmp_path, load):
+    folder = shrunk(tmp_path, "Qwen3.6-35B-A3B", torch.float32, save_original_format=False)
+    assert "model.language_model.layers.0.mlp.experts.gate_up_proj" in load_file(folder / "model.safetensors")
+    assert_agrees(load(folder, max_context=64), folder, EXACT, 64)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [{"quant": "int8"}, {"quant": "int4"}, {"quant": "fp8"}, {"kv_dtype": "int8"}])
+@pytest.mark.parametrize("name", ["Qwen3.5-0.8B", "Qwen3.6-35B-A3B"])
+def test_lossy_builds_pass_verify(tmp_path, artifact, name, options):
+    folder = shrunk(tmp_path, name)
+    limit, results = verify(artifact(folder, max_context=128, **options), str(folder), None, 128, False, None)[-2:]
+    assert max(result.mean_kl for result in results.values()) < limit
