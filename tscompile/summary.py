@@ -17,6 +17,7 @@ def summarise(path: Path) -> dict[str, Any]:
                     "weight_bytes": sum(weight["bytes"] for weight in plan["weights"].values()),
                     "weights": {w["name"]: w["type"] for w in reversed(plan["weights"].values())},
                     "kv_bytes_per_token": plan["page_bytes"] // plan["page_tokens"],
+                    "state_bytes_per_sequence": plan["page_bytes"] * plan.get("state_pages", 0),
                     "page_tokens": plan["page_tokens"],
                     "buckets": [
                         {key: value for key, value in bucket.items() if key in ("tokens", "arena_bytes", "choices")}
@@ -52,6 +53,8 @@ def as_text(summary: dict[str, Any]) -> str:
             f"  weights {target['weight_bytes'] / 1e6:,.1f} MB",
             f"  KV cache {target['kv_bytes_per_token']:,} bytes a token, in pages of {target['page_tokens']}",
         ]
+        if state := target["state_bytes_per_sequence"]:
+            lines.append(f"  recurrent state {state / 1e6:,.1f} MB a sequence, and as much for each snapshot")
         for bucket in target["buckets"]:
             predicted = sum(choice["count"] * choice["predicted_us"] for choice in bucket["choices"]) / 1e3
             arena = bucket["arena_bytes"] / 1e6

@@ -116,10 +116,8 @@ class Scheduler:
                 return batch
             for sequence, draft in drafts.items():
                 lease, start = sequence.lease, sequence.computed + 1
-                if self.pool.grow(lease, start + len(draft)) and (
-                    not self.states or self.states.guess(lease, start, len(draft))
-                ):
-                    sequence.draft = draft
+                if self.pool.grow(lease, start + len(draft)):
+                    sequence.draft = draft[: self.states.guess(lease, start, len(draft))] if self.states else draft
         for sequence in streams:
             self._schedule(batch, sequence, 1)
         limit = self.shared_tokens if batch.sampled else self.max_tokens

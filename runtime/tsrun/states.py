@@ -84,12 +84,11 @@ class StatePool(PagePool):
             if position > start and position not in lease.snapshots and self.state_pages + spare <= self.available:
                 lease.snapshots[position] = self._take_state()
 
-    def guess(self, lease: Lease, start: int, count: int) -> bool:
-        """Finds pages for the state ahead of each of `count` drafted tokens, so that any of them can be undone."""
-        if count * self.state_pages > self.available:
-            return False
+    def guess(self, lease: Lease, start: int, count: int) -> int:
+        """Finds pages for the state ahead of each drafted token, so that it can be undone. Says for how many."""
+        count = min(count, self.available // self.state_pages)
         lease.guesses = {position: self._take_state() for position in range(start, start + count)}
-        return True
+        return count
 
     def settle(self, lease: Lease, position: int) -> None:
         """Ends a draft that was right up to `position`."""

@@ -33,6 +33,14 @@ def published(name):
     return json.loads((SHARED / name / "config.json").read_bytes())
 
 
+def with_mtp(tensors):
+    layer, gain = "model.language_model.layers.3.", tensors["model.language_model.norm.weight"]
+    copies = {key.replace(layer, "mtp.layers.0."): value for key, value in tensors.items() if key.startswith(layer)}
+    copies |= {f"mtp.{norm}.weight": gain for norm in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden")}
+    copies["mtp.fc.weight"] = torch.eye(len(gain), dtype=gain.dtype).repeat(1, 2)
+    return tensors | {key: value.clone() for key, value in copies.items()}
+
+
 def shrunk(folder, name, dtype=torch.bfloat16, full_width=False, **saving):
     """With a vision tower and a layer for multi-token prediction, as published."""
     settings = published(name)
@@ -49,7 +57,7 @@ def shrunk(folder, name, dtype=torch.bfloat16, full_width=False, **saving):
     tiny.randomise(model, "qwen3_5")
     model.to(dtype).save_pretrained(folder, **saving)
     (folder / "config.json").write_text(json.dumps(settings))
-    edit_tensors(folder, lambda tensors: tensors | {"mtp.fc.weight": torch.zeros(2, 2)})
+    edit_tensors(folder, with_mtp)
     return folder
 
 
@@ -99,7 +107,7 @@ def test_alone_batched_preempted_and_cached(tmp_path, artifact, load, caplog, na
     with caplog.at_level(logging.WARNING), load(folder, target) as model:
         assert_agrees(model, folder, EXACT if dtype == "float32" else 0.001, 4200 if target == "h100" else 700)
         device, page = model.engine.device, model.engine.pool.page_tokens
-    assert re.search("Skipped .* vision model.*\n.*Skipped 1 tensors", caplog.text)
+    assert "tensors of the vision model" in caplog.text
 
     def answer(prompts, count):
         sequences = [model.request(p, {"max_tokens": count, "ignore_eos": True}).sequence for p in prompts]
@@ -116,6 +124,7 @@ def test_alone_batched_preempted_and_cached(tmp_path, artifact, load, caplog, na
         assert model.engine.scheduler.totals.preemptions > 0
         sequences += answer([[*sequences[-1].tokens, 5, 6]], 9)
         assert sequences[-1].cached >= len(sequences[-1].prompt) - 3
+        assert model.engine.scheduler.totals.drafted_tokens > 0  # by the layer for multi-token prediction
     for sequence in sequences:
         logits = reference_logits(folder, sequence.tokens)[len(sequence.prompt) - 1 : -1]
         shortfalls = logits.amax(1) - logits[range(len(logits)), sequence.generated]
@@ -168,7 +177,9 @@ def test_the_formats_that_they_ship_in(tmp_path, load, name, target):
     graph = read_source(folder, None, False).graph
     formats = {str(kind.quantization) for kind in graph.types.values() if isinstance(kind, Weight)}
     assert formats >= ({"fp8/128:f32"} if settings is FP8_BLOCKS else {"fp8", "fp4/16:f16"})
-    assert_agrees(load(folder, target, max_context=256), plain, kl_limit("cpu", {}, quantized_source=True), 256)
+    assert_agrees(
+        load(folder, target, max_context=256, draft="none"), plain, kl_limit("cpu", {}, quantized_source=True), 256
+    )
     ids = tiny.tokens(40)
     assert agreement(reference_logits(plain, ids), reference_logits(folder, ids)).max_kl < 1e-6
 
@@ -177,7 +188,7 @@ def test_the_formats_that_they_ship_in(tmp_path, load, name, target):
 def test_experts_saved_in_one_tensor(tmp_path, load):
     folder = shrunk(tmp_path, "Qwen3.6-35B-A3B", torch.float32, save_original_format=False)
     assert "model.language_model.layers.0.mlp.experts.gate_up_proj" in load_file(folder / "model.safetensors")
-    assert_agrees(load(folder, max_context=64), folder, EXACT, 64)
+    assert_agrees(load(folder, max_context=64, draft="none"), folder, EXACT, 64)
 
 
 @pytest.mark.slow

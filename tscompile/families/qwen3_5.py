@@ -7,6 +7,7 @@ from functools import cached_property, partial
 from tscompile.families.blocks import Network
 from tscompile.families.decoder import Decoder
 from tscompile.families.experts import Mixture, aligned, read_route
+from tscompile.families.heads import HeadNames, offer_head
 from tscompile.families.rope import read_rope, rope_settings
 from tscompile.ir.ops import Activation, Add, Attention, Multiply, Rope
 from tscompile.ir.quantized import as_float
@@ -115,9 +116,9 @@ def _logits(net: Network, decoder: Callable[..., Qwen35]) -> str:
     config.inert("language_model_only", "mtp_num_hidden_layers", "mtp_use_dedicated_embeddings")
     config.inert("mamba_ssm_dtype")  # the state is always f32
     net.skip(r"(model\.)?visual\..*", "the vision model, since artifacts take only text")
-    net.skip(r"(model\.)?mtp\..*", "the layer for multi-token prediction, which only drafts tokens")
     sizes = {"vocabulary": 248320, "inner": 12288, "positions": 32768, "heads": 16, "head_dim": 256}
     model = decoder(net=net, qkv_bias=config.flag("attention_bias", False), **sizes)
+    offer_head(model, HeadNames("mtp"), 0, r"(model\.)?mtp\..*")
     return model.logits("model.language_model.", "language_model.model.", "language_model.")
 
 

@@ -40,7 +40,7 @@ def plain(message: Any, index: int, defuse: Defuse) -> Message:
     content = message.get("content") or ""
     if isinstance(content, list) and all(isinstance(p, Mapping) and isinstance(p.get("text"), str) for p in content):
         content = "".join(part["text"] for part in content)
-    if not isinstance(content, str):
+    if not isinstance(content, str) or message.get("images"):
         raise RequestError(
             f"the content of message {index} is not text, and images, audio and files are not supported. "
             "Give a string or a list of text parts."
