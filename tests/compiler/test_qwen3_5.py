@@ -3,13 +3,13 @@
 import json
 import logging
 import re
-from pathlib import Path
 
 import pytest
 import tiny
 import torch
 import transformers
 from checkpoints import edit_tensors, edited
+from published import MODELS
 from safetensors.torch import load_file
 
 import tsrun
@@ -18,7 +18,6 @@ from tscompile.frontend import read_source
 from tscompile.ir.types import Weight
 from tscompile.verify import agreement, compare, kl_limit, reference_logits, verify
 
-SHARED = Path(__file__).parents[3] / "shared/models"
 NAMES = ["Qwen3.5-0.8B", "Qwen3.5-27B", "Qwen3.6-27B-NVFP4", "Qwen3.6-35B-A3B"]
 NARROW = {"hidden_size": 256, "intermediate_size": 384, "moe_intermediate_size": 128}
 NARROW |= {"shared_expert_intermediate_size": 128}
@@ -28,9 +27,9 @@ FP4_VALUES = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3
 
 
 def published(name):
-    if not SHARED.exists():
-        pytest.skip(f"needs the configurations in {SHARED}")
-    return json.loads((SHARED / name / "config.json").read_bytes())
+    if not MODELS.exists():
+        pytest.skip(f"needs the configurations in {MODELS}")
+    return json.loads((MODELS / name / "config.json").read_bytes())
 
 
 def with_mtp(tensors):
@@ -54,7 +53,7 @@ def shrunk(folder, name, dtype=torch.bfloat16, full_width=False, **saving):
     with torch.device("cuda" if full_width else "cpu"):
         model = transformers.AutoModelForImageTextToText.from_config(transformers.AutoConfig.from_pretrained(folder))
     torch.manual_seed(0)
-    tiny.randomise(model, "qwen3_5")
+    tiny.randomised(model, adds_one=True)
     model.to(dtype).save_pretrained(folder, **saving)
     (folder / "config.json").write_text(json.dumps(settings))
     edit_tensors(folder, with_mtp)
@@ -77,7 +76,7 @@ def assert_agrees(model, folder, limit, length=700):
 )
 def test_published_configurations_are_read_in_full(name, parameters, caplog):
     published(name)
-    assert read_source(SHARED / name, None, True).info["parameters"] == parameters
+    assert read_source(MODELS / name, None, True).info["parameters"] == parameters
     assert "have no effect" not in caplog.text
 
 
