@@ -195,5 +195,6 @@ def test_experts_saved_in_one_tensor(tmp_path, load):
 @pytest.mark.parametrize("name", ["Qwen3.5-0.8B", "Qwen3.6-35B-A3B"])
 def test_lossy_builds_pass_verify(tmp_path, artifact, name, options):
     folder = shrunk(tmp_path, name)
-    limit, results = verify(artifact(folder, max_context=128, **options), str(folder), None, 128, False, None)[-2:]
-    assert max(result.mean_kl for result in results.values()) < limit
+    verdict = verify(artifact(folder, max_context=128, **options), str(folder), None, 128, False, None)
+    print(verdict)
+    assert max(result.mean_kl for result in verdict.paths.values()) < verdict.max_kl
