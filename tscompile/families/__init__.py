@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from tscompile.checkpoint.config import Config
 from tscompile.checkpoint.tensors import Tensors
 from tscompile.errors import CheckpointError
-from tscompile.families import deepseek, gemma3, gpt2, llama, minimax, phi3, qwen3_5, qwen3_moe
+from tscompile.families import deepseek, deepseek_v4, gemma3, gpt2, llama, minimax, phi3, qwen3_5, qwen3_moe
 from tscompile.families.blocks import Network
 from tscompile.ir.graph import Graph
 from tscompile.ir.verifier import verify
@@ -18,6 +18,7 @@ log = logging.getLogger("tscompile")
 FAMILIES: dict[str, tuple[str, Callable[[Network], str]]] = {
     "deepseek_v2": ("DeepseekV2ForCausalLM", deepseek.deepseek_v2),
     "deepseek_v3": ("DeepseekV3ForCausalLM", deepseek.deepseek_v3),
+    "deepseek_v4": ("DeepseekV4ForCausalLM", deepseek_v4.deepseek_v4),
     "gemma3": ("Gemma3ForConditionalGeneration", gemma3.gemma3),
     "gemma3_text": ("Gemma3ForCausalLM", gemma3.gemma3),
     "gpt2": ("GPT2LMHeadModel", gpt2.gpt2),
