@@ -9,6 +9,7 @@ from itertools import accumulate, groupby
 import torch
 
 from tscompile.ir import ops
+from tscompile.ir.compressed import SparseAttention
 from tscompile.ir.constants import Constant, Stacked
 from tscompile.ir.graph import Graph, Node
 from tscompile.ir.parallel import Partial, Placement, Split, original
@@ -107,6 +108,12 @@ class Rules:
                 taken, made = replace(split, unit=self.depth(node)), replace(split, unit=height)
                 op = replace(op, sections=(made.width,), banks=split.width, slots=split.width)
                 return Local(op, [(node.inputs[0], taken), self.rows(node.inputs[1], made)], [made])
+            case SparseAttention():  # in the groups of heads that its projection has
+                (q, keys, sinks, *rest), reader = node.inputs, self.graph.readers[node.outputs[0]][0]
+                width = self.depth(reader) if isinstance(reader.op, ops.Banked) else op.head_dim
+                split = Split.even(self.width(q), width, self.ranks)
+                own = self.rows(sinks, replace(split, unit=width // op.head_dim))
+                return Local(op, [(q, split), keys, own, *rest], [split])
             case GatedDelta():
                 return self._delta(node, op)
         return None

@@ -20,7 +20,7 @@ from tscompile.errors import BuildError
 from tscompile.expectation import expect_logits
 from tscompile.frontend import PathLike, Source, read_source
 from tscompile.ir import storage
-from tscompile.ir.constants import Constant, Literal
+from tscompile.ir.constants import Constant, Literal, Share
 from tscompile.ir.graph import Graph, MemoryPlan
 from tscompile.ir.ops import Norm, Route, expect
 from tscompile.ir.printer import show
@@ -189,7 +189,7 @@ def write_artifact(
                     entry = WeightEntry(
                         name=str(constant), type=str(part if suffix else kind), dtype=part.dtype, bytes=part.bytes
                     )
-                    if source.tensors or isinstance(own[0], Literal):
+                    if source.tensors or isinstance(own[0].source if isinstance(own[0], Share) else own[0], Literal):
                         names = [stored.setdefault((each, kind), f"weights/{len(stored)}") + suffix for each in own]
                         entry["member"] = names[0]
                         if len(set(names)) > 1:

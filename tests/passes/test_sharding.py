@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
+import deepseek_v4
 import pytest
 import tiny
 import torch
@@ -84,6 +85,11 @@ def test_ranks_give_the_logits_of_one(checkpoint, name, ranks):
 @pytest.mark.parametrize("name", ["llama", "qwen3_moe", "deepseek_v3", "gpt2"])
 def test_a_layer_needs_two_sums_and_each_table_one(checkpoint, name):
     assert sums(sharded(read_source(checkpoint(name), None, False).graph, 2)) == 2 * 2 + 2
+
+
+def test_compressed_attention_is_split_by_its_groups(tmp_path):
+    source = read_source(deepseek_v4.save(tmp_path), 64, False)
+    assert sums(assert_same(source.graph, source.tensors.read, 2)) == 3 * 2 + 2
 
 
 @pytest.mark.parametrize("folder", sorted(path.parent.name for path in QUANTIZED.glob("*/config.json")))

@@ -12,8 +12,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import tiny
-import torch
+from ranked import assert_match, folder_of, options
 
 import tsrun
 from tsrun.artifact import Artifact
@@ -24,11 +23,7 @@ QUICK = [("llama", 2, None), ("deepseek_v3", 4, "int4")]
 EVERY = [
     (name, ranks, quant) for name in ("llama", "deepseek_v3", "qwen3_5") for ranks in (2, 4) for quant in (None, "int4")
 ]
-EVERY += [("qwen3", 3, "int8"), ("qwen3_moe", 2, "fp8"), ("gpt2", 2, None)]
-
-
-def options(quant):
-    return {"max_context": 64} | ({"quant": quant, "calibrate": False} if quant else {})
+EVERY += [("llama", 3, "int8"), ("qwen3_moe", 2, "fp8"), ("gpt2", 2, None), ("deepseek_v4", 2, None)]
 
 
 @pytest.fixture
@@ -63,17 +58,10 @@ def load_watched(path):
 
 
 @pytest.mark.parametrize(("name", "ranks", "quant"), [pytest.param(*c, marks=[slow] * (c not in QUICK)) for c in EVERY])
-def test_ranks_match_one(checkpoint, load, name, ranks, quant):
-    one, many = (load(checkpoint(name), **more, **options(quant)) for more in ({}, {"tp": ranks}))
-    ids, errors = tiny.tokens(50), []
-    # Sums in another order can tip an activation to the next 16-bit or 8-bit value.
-    tolerance = 1e-5 if tiny.MODELS[name][1] == torch.float32 and quant in (None, "fp8") else 2e-2
-    for how in ({}, {"positions": [49]}, {"positions": range(44, 50), "stepwise": True}):
-        errors.append(tiny.error(many.logits(ids, **how), torch.from_numpy(one.logits(ids, **how))))
-    print(f"{name}, {ranks} ranks, {quant}: {max(errors):.1e}")
-    assert max(errors) < tolerance
-    settings = {"max_tokens": 8, "ignore_eos": True, "temperature": 0, "repetition_penalty": 1.3}
-    assert many.generate(ids[:20], **settings).token_ids == one.generate(ids[:20], **settings).token_ids
+def test_ranks_match_one(checkpoint, load, tmp_path, name, ranks, quant):
+    folder = folder_of(name, checkpoint, tmp_path)
+    many, one = (load(folder, **more, **options(quant)) for more in ({"tp": ranks}, {}))
+    assert_match(many, one, folder, quant, 50, decoded=8)
 
 
 def test_only_sharded_artifacts_have_a_format_that_older_readers_refuse(checkpoint, artifact, pair):

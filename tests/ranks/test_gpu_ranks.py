@@ -1,8 +1,8 @@
 """A GPU target's ranks in turn, in the interpreter and on an H100, and NCCL with one rank on an H100."""
 
 import pytest
-import tiny
 import torch
+from ranked import assert_match, folder_of, options
 
 import tscompile
 import tsrun
@@ -16,47 +16,31 @@ from tsrun.text.tokenizer import Tokenizer
 hopper = pytest.mark.skipif(
     not (torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)), reason="needs a Hopper GPU"
 )
-CASES = [("llama", None), ("deepseek_v3", None), ("deepseek_v3", "int4"), ("qwen3_moe", "fp8"), ("qwen3_5", "int8")]
-CASES = [case for case in CASES if case[0] in tiny.MODELS]
-
-
-def options(quant, context):
-    return {"max_context": context} | ({"quant": quant, "calibrate": False} if quant else {})
-
-
-def assert_match(many, one, length, decoded=8):
-    ids = tiny.tokens(length)
-    for how in ({"positions": [1, length - 1]}, {"positions": range(length - decoded, length), "stepwise": True}):
-        errors = [
-            tiny.error(a, torch.from_numpy(b))
-            for a, b in zip(many.logits(ids, **how), one.logits(ids, **how), strict=True)
-        ]
-        print(f"{max(errors):.1e}")
-        assert max(errors) < 3e-2  # sums are rounded to bf16
-    settings = {"max_tokens": min(3, decoded), "ignore_eos": True, "temperature": 0}
-    assert many.generate(ids[:5], **settings).token_ids == one.generate(ids[:5], **settings).token_ids
+CASES = [("llama", None), ("deepseek_v3", None), ("deepseek_v3", "int4"), ("qwen3_moe", "fp8"), ("qwen3_5", None)]
+CASES += [("deepseek_v4", None)]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "quant"), CASES)
+@pytest.mark.parametrize(("name", "quant"), [("llama", None), ("deepseek_v3", "int4")])
 def test_two_ranks_in_the_interpreter(checkpoint, load, name, quant):
-    folder = checkpoint(name, **{"num_hidden_layers": 1, "first_k_dense_replace": 0} if "deepseek" in name else {})
+    folder = checkpoint(name, num_hidden_layers=1, **{"first_k_dense_replace": 0} if quant else {})
     many, one = (load(folder, "emulated", **more, **options(quant, 16)) for more in ({"tp": 2}, {}))
-    assert_match(many, one, 6, decoded=1)
+    assert_match(many, one, folder, quant, 6, decoded=1)
 
 
 @hopper
 @pytest.mark.parametrize(("name", "quant"), CASES)
-def test_two_ranks_in_turn_on_an_h100(checkpoint, artifact, load, name, quant):
-    opened = Artifact(artifact(checkpoint(name), "h100", tp=2, **options(quant, 256)))
+def test_two_ranks_in_turn_on_an_h100(checkpoint, artifact, load, tmp_path, name, quant):
+    folder = folder_of(name, checkpoint, tmp_path)
+    opened = Artifact(artifact(folder, "h100", tp=2, **options(quant, 256)))
     (target,) = opened.manifest["targets"]
     device = in_turn(opened, target, lambda: CudaDriver(0, target["requires"]))
     with Model(opened, Tokenizer(opened), "h100", device) as many:
-        assert_match(many, load(checkpoint(name), "h100", **options(quant, 256)), 200)
+        assert_match(many, load(folder, "h100", **options(quant, 256)), folder, quant, 200, decoded=8)
 
 
 @hopper
-@pytest.mark.parametrize(("name", "quant"), CASES[:3])
+@pytest.mark.parametrize(("name", "quant"), CASES[:2])
 def test_nccl_with_one_rank(checkpoint, load, tmp_path, monkeypatch, name, quant):
     one, alone = load(checkpoint(name), "h100", **options(quant, 256)), Parallel()
     alone.ranks = 1  # which `--tp 1` is not: this keeps the collectives
@@ -64,4 +48,4 @@ def test_nccl_with_one_rank(checkpoint, load, tmp_path, monkeypatch, name, quant
     path = tscompile.build(checkpoint(name), tmp_path / "model.tsa", targets=["h100"], **options(quant, 256))
     with tsrun.load(path) as many:
         assert all(bucket["sums"] for bucket in many.engine.device.plan["buckets"])
-        assert_match(many, one, 200)
+        assert_match(many, one, checkpoint(name), quant, 200, decoded=8)

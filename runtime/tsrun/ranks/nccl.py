@@ -50,7 +50,7 @@ def invitation(device: GpuDevice) -> bytes:
 def join(device: GpuDevice, invited: bytes, rank: int, ranks: int) -> None:
     """The library's buffers come out of the KV cache's share. It connects at the first sum, so one is made now."""
     nccl, driver = _library(device)
-    free = driver.free_memory()  # this also makes the GPU current, which is how the library finds it
+    driver.free_memory()  # this makes the GPU current, which is how the library finds it
     group = nccl.get("CommInitRank", ranks, UniqueId.from_buffer_copy(invited), rank, kind=c_void_p)
 
     def all_reduce(call: Sum) -> None:
@@ -61,5 +61,4 @@ def join(device: GpuDevice, invited: bytes, rank: int, ranks: int) -> None:
     trial = driver.allocate(4)
     all_reduce(Sum(trial, trial, 1, "f32"))
     driver.read(trial, 4)
-    taken = max(0, free - driver.free_memory())
-    device.page_capacity = max(1, device.page_capacity - taken // device.plan["page_bytes"])
+    device.page_capacity = min(device.page_capacity, device.pages_within(driver.free_memory() + device.weight_bytes))
