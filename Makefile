@@ -20,6 +20,7 @@ test: setup
 	$(BIN)/pytest -n 2 -m "not slow"
 
 test-all: setup
+	$(BIN)/pip install --quiet --editable ".[dev,ray]"
 	$(BIN)/pytest -n 2
 
 lint: setup

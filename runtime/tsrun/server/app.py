@@ -20,7 +20,7 @@ from tsrun.server.settings import Settings
 ROUTES = "POST /v1/chat/completions or /v1/completions, or GET /v1/models, /health or /metrics"
 
 
-def _denial(headers: Headers, key: str | None) -> Refusal | None:
+def deny(headers: Headers, key: str | None) -> Refusal | None:
     if key is None:
         if "origin" in headers:  # any site that the user visits could otherwise post to a loopback port
             return Refusal(403, "origin_refused", "requests from web pages need a key. Start with --api-key.")
@@ -71,7 +71,7 @@ def application(model: Model, name: str, settings: Settings) -> ASGIApp:
     router = Starlette(routes=routes, exception_handlers=dict.fromkeys((HTTPException, Refusal, Exception), _failure))
 
     async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
-        denial = None if scope["path"] == "/health" else _denial(Headers(scope=scope), settings.api_key)
+        denial = None if scope["path"] == "/health" else deny(Headers(scope=scope), settings.api_key)
         await (refusal_response(denial) if denial else router)(scope, receive, send)
 
     return guarded

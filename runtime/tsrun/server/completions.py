@@ -32,6 +32,22 @@ def refusal_response(refusal: Refusal) -> Response:
     return Response(protocol.encode(refusal.body), refusal.status, headers, JSONResponse.media_type)
 
 
+async def read_body(request: Request, most: int) -> bytearray:
+    body = bytearray()
+    too_large = Refusal(413, "body_too_large", f"the body is over {most} bytes. Send less, or raise --max-body.")
+    if int(request.headers.get("content-length", 0)) > most:
+        raise too_large
+    try:
+        async with asyncio.timeout(BODY_SECONDS):
+            async for chunk in request.stream():
+                body += chunk
+                if len(body) > most:
+                    raise too_large
+    except TimeoutError:
+        raise Refusal(408, "timeout", f"the body took over {BODY_SECONDS} seconds. Send it again.") from None
+    return body
+
+
 class Completions:
     """An ASGI application, since Starlette's responses do not notice a client that leaves before they start."""
 
@@ -46,7 +62,7 @@ class Completions:
         try:
             if self._active > self._most_active:
                 raise Refusal(429, "queue_full", "the server's queue is full. Try again shortly, or raise --max-queue.")
-            body = await self._body(Request(scope, receive))
+            body = await read_body(Request(scope, receive), self._settings.max_body)
             asked = protocol.read(body, scope["path"].endswith("/chat/completions"), self._name)
             if self._active == 1 and len(body) <= SMALL_BODY:  # it keeps nobody waiting, and a thread would delay it
                 reply = self._model.request(asked.prompt, asked.options)
@@ -71,21 +87,6 @@ class Completions:
         finally:
             self._active -= 1
             self._metrics.outcomes[outcome] += 1
-
-    async def _body(self, request: Request) -> bytearray:
-        body, most = bytearray(), self._settings.max_body
-        too_large = Refusal(413, "body_too_large", f"the body is over {most} bytes. Send less, or raise --max-body.")
-        if int(request.headers.get("content-length", 0)) > most:
-            raise too_large
-        try:
-            async with asyncio.timeout(BODY_SECONDS):
-                async for chunk in request.stream():
-                    body += chunk
-                    if len(body) > most:
-                        raise too_large
-        except TimeoutError:
-            raise Refusal(408, "timeout", f"the body took over {BODY_SECONDS} seconds. Send it again.") from None
-        return body
 
     async def _timed(self, reply: Reply, last: float) -> AsyncGenerator[Generation]:
         latencies = self._metrics.first_token
