@@ -132,6 +132,15 @@ def test_an_adapter_is_merged_and_verified(folder):
     assert statuses(folder, f'{MODEL}lora = "adapter"\nverify = "weights"') == ["up to date"]
 
 
+@pytest.mark.slow
+def test_a_draft_counts_among_the_inputs(folder):
+    tiny.save(folder / "small", "llama", num_hidden_layers=1)
+    recipe = f'{MODEL}draft = "small"\nmax_context = 30'
+    assert [statuses(folder, recipe) for _ in range(2)] == [["built"], ["up to date"]]
+    tiny.save(folder / "small", "llama", num_hidden_layers=1, rms_norm_eps=0.1)
+    assert statuses(folder, recipe) == statuses(folder, f'{MODEL}draft = "none"') == ["built"]
+
+
 def test_a_recipe_from_windows_expands_in_order(folder):
     recipe = (
         f'targets = ["h100", ["x86-64-avx2", "h100"]]\nbits.int4 = 5\n{MODEL}name = "助手"\nquant = ["none", "int4"]'

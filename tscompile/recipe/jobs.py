@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tscompile import targets
+from tscompile import drafts, targets
 from tscompile.errors import BuildError
 from tscompile.packaging import FORMATS
 from tscompile.packaging.pins import PINS
@@ -18,10 +18,13 @@ from tscompile.quant.options import Lossy
 from tscompile.quant.recipe import QUANTS
 
 UNQUANTIZED = "none"
+NO_DRAFT = ("draft", drafts.NO_DRAFT)
 MATRIX = {"targets": list, "quant": list}
+REVISIONS = {"source": "revision", "lora": "lora_revision", "draft": "draft_revision"}  # of the models that a job names
 BUILD = {
     **{"name": str, "source": str, "revision": str, "lora": str, "lora_revision": str, "kv_dtype": str, "bits": float},
     **{"calibration": Path, "calibrate": bool, "max_context": int, "fusion_depth": int, "schedules": Path},
+    **{"draft": str, "draft_revision": str, "tp": int, "expert_loads": Path, "reference": bool},
     **{"tp": int, "expert_loads": Path},
 }
 AFTER = {"verify": str, "text": Path, "tokens": int, "max_kl": float, "max_mb": float, "package": list, "machine": str}
@@ -41,8 +44,12 @@ FILE_NAME = re.compile(r"\w[\w.+-]{0,99}")
 class Job:
     name: str  # the stem of its files
     targets: tuple[str, ...]
-    build: dict[str, Any]  # `source`, `lora_revision` and arguments of `tscompile.build`
+    build: dict[str, Any]  # `source`, the revisions, and arguments of `tscompile.build`
     after: dict[str, Any]  # its gates and packages
+
+    @property
+    def models(self) -> dict[str, Any]:
+        return {key: value for key, value in self.build.items() if key in REVISIONS and (key, value) != NO_DRAFT}
 
 
 def _suggest(word: str, known: Any) -> str:
@@ -65,7 +72,7 @@ def _checked(key: str, value: Any, folder: Path) -> Any:
             raise BuildError(f"{key} has {item!r}. Choose from: {', '.join(CHOICES[key])}.")
     if kind is Path and not (folder / value).is_file():
         raise BuildError(f"{key} names {folder / value}, which is not a file. Paths start at the recipe's folder.")
-    if key in ("source", "lora"):  # a path, or else a name on a hub
+    if key in REVISIONS and (key, value) != NO_DRAFT:  # a path, or else a name on a hub
         return folder / value if (folder / value).exists() or value.startswith((".", "/")) else value
     return folder / value if kind is Path else float(value) if kind is float else value
 
@@ -92,8 +99,9 @@ def _expand(table: dict[str, Any], folder: Path) -> Iterator[Job]:
         settings = _settings(table, quant, folder)
         build = {key: settings[key] for key in BUILD if key in settings} | ({"quant": quant} if quant in QUANTS else {})
         Lossy(**{key: value for key, value in build.items() if key in Lossy.__dataclass_fields__})
-        if "lora_revision" in settings and "lora" not in settings:
-            raise BuildError("lora_revision has no use without lora. Leave it out.")
+        for model, revision in REVISIONS.items():
+            if revision in settings and model not in settings:
+                raise BuildError(f"{revision} has no use without {model}. Leave it out.")
         if "max_kl" in settings and settings.get("verify") == "none":
             raise BuildError('max_kl has no use with verify = "none". Leave out one of them.')
         source = settings["source"]

@@ -8,13 +8,13 @@ from typing import Any
 
 import tsrun
 from tscompile import provenance
-from tscompile.checkpoint.source import ADAPTER_FILES, COMMIT, locate
+from tscompile.checkpoint.source import ADAPTER_FILES, COMMIT, MODEL_FILES, locate
 from tscompile.commands.options import TOKENS
 from tscompile.driver import build
 from tscompile.evaluation import verify_weights
 from tscompile.frontend import read_source
 from tscompile.packaging import choose_machine, package
-from tscompile.recipe.jobs import Job, read_jobs
+from tscompile.recipe.jobs import REVISIONS, Job, read_jobs
 from tscompile.recipe.ledger import Ledger
 from tscompile.recipe.lock import Lock
 from tscompile.verify import verify
@@ -23,6 +23,7 @@ from tsrun.artifact import Artifact
 log = logging.getLogger("tscompile")
 
 STATE = ".tscompile"  # in the output folder: the ledger, and artifacts that have not passed
+EXTRAS = {"lora": ADAPTER_FILES, "draft": MODEL_FILES}  # a build takes no revision for these, so it gets their folders
 SUFFIXES = {"exe": ".run", "oci": ".oci.tar"}
 
 
@@ -52,10 +53,9 @@ class Run:
         self._folder, self._ledger, self._identity = folder, Ledger(folder / STATE), cache(_identity)
 
     def _build(self, job: Job, options: dict[str, Any]) -> tuple[Path, str, bool]:
-        model, rest = job.build["source"], {key: value for key, value in options.items() if key != "lora"}
-        inputs = [job.targets, rest, self._identity(model, options["revision"], options.get("max_context"))]
-        if lora := options.get("lora"):
-            inputs.append(provenance.describe(locate(lora, usual=ADAPTER_FILES))[0])
+        model, extras = job.build["source"], [key for key in EXTRAS if key in job.models]
+        files = {key: provenance.describe(locate(options[key], usual=EXTRAS[key]))[0] for key in extras}
+        inputs = [job.targets, options | files, self._identity(model, options["revision"], options.get("max_context"))]
         places = [folder / f"{job.name}.tsa" for folder in (self._folder, self._folder / STATE)]
         return self._ledger.make(inputs, places, partial(build, model, targets=job.targets, progress=True, **options))
 
@@ -87,11 +87,11 @@ class Run:
         path, digest, _ = self._ledger.make([sha256, format, machine], [place], write)
         return {"format": format, "machine": machine} | _file(path, self._folder, digest)
 
-    def _steps(self, job: Job, revisions: list[str | None], result: dict[str, Any]) -> None:
-        options = {key: value for key, value in job.build.items() if key not in ("source", "lora_revision")}
-        options["revision"] = revisions[0]
-        if "lora" in options:
-            options["lora"] = locate(options["lora"], revisions[1], ADAPTER_FILES).folder
+    def _steps(self, job: Job, revisions: dict[str, str | None], result: dict[str, Any]) -> None:
+        options = {key: value for key, value in job.build.items() if key not in ("source", *REVISIONS.values())}
+        options["revision"] = revisions["source"]
+        for key in EXTRAS.keys() & revisions:
+            options[key] = locate(options[key], revisions[key], EXTRAS[key]).folder
         path, sha256, fresh = self._build(job, options)
         with Artifact(path) as artifact:
             result["licence"] = artifact.manifest["sources"]["model"]["licence"]
@@ -106,11 +106,15 @@ class Run:
             result["packages"].append(self._package(job, path, sha256, format))
         result["status"] = "rejected" if not passed else "built" if fresh else "up to date"
 
-    def job(self, job: Job, revisions: list[str | None]) -> dict[str, Any]:
+    def job(self, job: Job, revisions: dict[str, str | None]) -> dict[str, Any]:
         """A failure is recorded, and the other jobs go on."""
         source = job.build["source"]
         result: dict[str, Any] = {"name": job.name, "status": "failed", "error": None}
-        result |= {"source": source if isinstance(source, str) else None, "revision": revisions[0], "licence": None}
+        result |= {
+            "source": source if isinstance(source, str) else None,
+            "revision": revisions["source"],
+            "licence": None,
+        }
         result |= {
             "targets": job.targets,
             "quant": job.build.get("quant"),
@@ -128,11 +132,7 @@ class Run:
 
 def run_recipe(recipe: Path, folder: Path, locked: bool = False, update: bool = False) -> dict[str, Any]:
     jobs, lock = read_jobs(recipe), Lock(recipe, locked, update)
-    roles = (("source", "revision"), ("lora", "lora_revision"))
-    pins = [
-        [lock.pin(job.build[model], job.build.get(revision)) for model, revision in roles if model in job.build]
-        for job in jobs
-    ]
+    pins = [{key: lock.pin(model, job.build.get(REVISIONS[key])) for key, model in job.models.items()} for job in jobs]
     lock.save()
     builds = list(map(Run(folder).job, jobs, pins))
     return {"passed": all(build["status"] in ("built", "up to date") for build in builds), "builds": builds}

@@ -30,6 +30,7 @@ def grid(plan: Plan) -> dict[str, Any]:
         if (kind := TYPE.match(weight["type"])) and len(shape := kind[2].split(",")) > 1:
             found, values = LAYER.search(weight["name"]), math.prod(map(int, shape))
             layer, role = int(found[1]) if found else None, short_name(weight["name"]) or region
+            role = "draft: " * region.startswith("draft.") + role.removeprefix("draft.")
             while layer in rows.setdefault(role, {}):  # the same tensor in a second form
                 role += "′"
             cell = {"bits": 8 * size / values, "bytes": size, "values": values}

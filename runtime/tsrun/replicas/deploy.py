@@ -33,7 +33,7 @@ class Arguments(BaseModel):
     routing: Literal["prefix", "round_robin"] = "prefix"
     device: str | None = None
     threads: int = Field(1, ge=1)
-    gpus: float | None = Field(None, ge=0, le=1)
+    gpus: float | None = Field(None, ge=0)
     max_memory: ByteSize | None = None
     model_name: str | None = None
     max_queue: int = Field(DEFAULTS.max_queue, ge=1)
@@ -46,12 +46,12 @@ def app(given: Arguments) -> Any:
         raise RequestError("the API key is empty. Give one, or unset TSRUN_API_KEY.")
     with Artifact(path) as artifact:
         target = select_targets(artifact, given.device)[0]
-        batch = artifact.plan(target)["max_sequences"]
-    gpus = (target["backend"] in ("cuda", "hip")) if given.gpus is None else given.gpus
+        batch, ranks = artifact.plan(target)["max_sequences"], artifact.manifest.get("ranks", 1)
+    gpus = ranks * (target["backend"] in ("cuda", "hip")) if given.gpus is None else given.gpus
     most = given.max_replicas or max(1, given.min_replicas)
     replicas = serve.deployment(
         Replica,
-        ray_actor_options={"num_cpus": given.threads, "num_gpus": float(gpus)},
+        ray_actor_options={"num_cpus": ranks * given.threads, "num_gpus": float(gpus)},
         max_ongoing_requests=batch,
         max_queued_requests=given.max_queue,
         request_router_config=RequestRouterConfig(request_router_class=ROUTERS[given.routing]),
