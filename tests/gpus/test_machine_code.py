@@ -32,6 +32,8 @@ LLAMA = {"model_type": "llama", "num_hidden_layers": 2, "intermediate_size": 143
 SHAPES = {  # the other settings default to those of a published model
     "llama": LLAMA,
     "deepseek": {"model_type": "deepseek_v3", "num_hidden_layers": 2, "first_k_dense_replace": 0},
+    "qwen3_5": {"model_type": "qwen3_5_text", "num_hidden_layers": 4},
+    "v4": {"model_type": "deepseek_v4", "num_hidden_layers": 2, "num_hash_layers": 1, "compress_ratios": [4, 128]},
 }
 FORMATS = {
     "bf16": None,

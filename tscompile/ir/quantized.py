@@ -33,7 +33,8 @@ class Quantized:
     zeros: torch.Tensor | None = None  # int8 [rows, groups], if the format has them
 
     def dequantize(self) -> torch.Tensor:
-        values = code_values(self.format.element).to(self.codes.device)[self.codes.int()]
+        table = code_values(self.format.element).to(self.codes.device)
+        values = table.index_select(0, self.codes.int().flatten()).view(self.codes.shape)
         if self.zeros is not None:
             values -= self.zeros.repeat_interleave(self.format.group, 1)
         if self.scales is not None:
