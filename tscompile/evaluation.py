@@ -56,7 +56,7 @@ def stored_model(artifact: Artifact, target: TargetEntry, rank: int = 0) -> tupl
     except (LookupError, TypeError, AttributeError, ImportError):
         raise BuildError(f"{artifact.path} has no graph that this release can evaluate. Build it again.") from None
     entries = artifact.plan(target, rank)["weights"]
-    counts = {node.inputs[1]: node.op.banks for node in graph.nodes if isinstance(node.op, Banked)}
+    counts = {n.inputs[1]: n.op.banks for n in graph.nodes if isinstance(n.op, Banked) and n.inputs[2:]}
     banks = {name: Banks(tuple(Stored(f"{name} {bank}") for bank in range(count))) for name, count in counts.items()}
 
     def read(label: str) -> Data:
