@@ -14,6 +14,7 @@ FEATURES = {
     "route": "a mixture of experts",
     "decoupled_attention": "latent attention",
     "gated_delta": "a gated delta net",
+    "hyper_connection": "hyper-connections",
 }
 
 
@@ -23,9 +24,10 @@ def refusal(target: Target, what: str, remedy: str = "Build this model for a CPU
 
 def halve_weights(graph: Graph, target: Target) -> Graph:
     """Matrices become f16, and so does the KV cache, which follows them. Vectors become f32."""
-    for node in graph.nodes:
-        if not isinstance(node.op, DENSE):
-            raise refusal(target, FEATURES.get(node.op.name, f"the operation {node.op.name}"))
+    if others := [node.op.name for node in graph.nodes if not isinstance(node.op, DENSE)]:
+        raise refusal(
+            target, next((FEATURES[name] for name in others if name in FEATURES), f"the operation {others[0]}")
+        )
     types, constants = dict(graph.types), dict(graph.constants)
     for name, source in graph.constants.items():
         kind = graph.type(name, Weight)

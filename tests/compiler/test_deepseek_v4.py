@@ -190,6 +190,18 @@ def test_the_published_configuration_at_full_width_on_an_h100(tmp_path, load):
     assert_published(load(tmp_path, "h100"), tmp_path, 4400, range(4340, 4360))
 
 
+def test_more_entries_than_a_program_holds_on_an_h100(tmp_path, load):
+    if not torch.cuda.is_available():
+        pytest.skip("needs a Hopper GPU")
+    longer = {"index_topk": 512, "max_position_embeddings": 12000, "index_n_heads": 16}
+    deepseek_v4.save(tmp_path, settings=deepseek_v4.TINY | INDEXED_LAYER | longer)
+    model, ids = load(tmp_path, "h100"), tiny.tokens(12000)
+    for positions, alone in ((range(8000, 12000, 70), False), (range(11900, 12000), False), (range(8180, 8200), True)):
+        assert (
+            tiny.usual_error(model.logits(ids, positions, stepwise=alone), expected(tmp_path, 12000)[positions]) < 0.02
+        )
+
+
 def test_the_format_and_names_that_it_ships_with(tmp_path, caplog):
     deepseek_v4.save_as_shipped(tmp_path, **NARROW, num_attention_heads=8, n_routed_experts=8, index_n_heads=4)
     assert_matches(tmp_path)
@@ -241,7 +253,12 @@ def test_settings_that_are_refused(folder, tmp_path, changes, cause):
 
 
 def test_options_that_are_refused(folder, tmp_path):
-    for options, cause in (({"kv_dtype": "int8"}, "--kv-dtype.*compressed"), ({"max_context": 4201}, "allows 4200")):
+    for options, cause in (
+        ({"kv_dtype": "int8"}, "--kv-dtype.*compressed"),
+        ({"max_context": 4201}, "allows 4200"),
+        ({"targets": ["onnx"]}, "without hyper-connections"),
+        ({"draft": folder}, "layers with a state"),
+    ):
         with pytest.raises(BuildError, match=cause):
             tscompile.build(folder, tmp_path / "m.tsa", random_weights=True, **options)
     edit_tensors(changed(folder, tmp_path), lambda tensors: tensors | {"embed.weight": torch.zeros(1)})
