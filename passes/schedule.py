@@ -127,10 +127,10 @@ def _gpu_attention(problem: Attend, target: Gpu) -> Schedule:
 
 
 def _gpu_delta(problem: Recur, target: Gpu) -> Schedule:
-    """`n` is the tokens of a chunk. A program holds a head's whole matrix in registers."""
+    """`n` is the tokens of a chunk. A batch has narrower programs, so that two share a multiprocessor."""
     roomy = target.shared_bytes >= 200 * 1024 and problem.activation != "f32"
     chunk = 0 if problem.rows == 1 else min(problem.rows, 64 if roomy else 16)
-    warps = 8 if problem.state.key_dim * problem.state.value_dim > 8192 else 4
+    warps = 8 if problem.rows == 1 and problem.state.key_dim * problem.state.value_dim > 8192 else 4
     return Schedule("delta_rule", n=chunk, warps=warps, stages=2 if roomy else 1)
 
 

@@ -20,7 +20,7 @@ YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_pos
 MLA = {"kv_lora_rank": 96, "qk_nope_head_dim": 32, "qk_rope_head_dim": 12, "v_head_dim": 64, "num_key_value_heads": 6}
 EXPERTS = SHAPE | {"hidden_size": 96, "moe_intermediate_size": 32, "num_experts_per_tok": 3}
 DELTA = {
-    **{"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 24, "linear_value_head_dim": 40},
+    **{"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 24, "linear_value_head_dim": 72},
     **{"head_dim": 32, "num_hidden_layers": 3, "full_attention_interval": 2},
 }
 

@@ -17,18 +17,21 @@ from tsrun.step import SEQUENCE_FIELDS
 
 
 def delta(spec: Spec, rows: int, target: Gpu) -> list[Program]:
-    """One kernel for the sequences that have a single token in the step, and three for the others."""
+    """One kernel for the sequences that have a single token in the step, and four for the others."""
     schedule, op, node = spec.schedule, expect(spec.anchor.op, GatedDelta), spec.anchor
     names = ("x", "gate", "a", "b", "taps", "rates", "biases", "gain", "first_block", "out", "cache")
     roles, state = dict(zip(names, node.inputs + node.outputs, strict=True)), op.state
     dtype, keys = spec.type(roles["x"], Tensor).dtype, max(16, power_of_two(state.key_dim))
+    piece = min(schedule.n, 32)  # tokens that are convolved at a time
+    strip = min(width := max(16, power_of_two(state.value_dim)), 64)  # of a head's columns, in the scan
     parts = zip("qkv", ("key", "key", "value"), state.parts(Code("head")), strict=True)
     values: dict[str, Any] = {
         **{"roles": roles, "n": schedule.n, "state": state, "epsilon": op.epsilon, "unit_epsilon": UNIT_EPSILON},
-        **{"keys": keys, "values": max(16, power_of_two(state.value_dim)), "tap_rows": power_of_two(state.taps)},
+        **{"keys": keys, "values": width, "tap_rows": power_of_two(state.taps)},
         **{"page_size": spec.page_bytes // 4, "page_blocks": spec.page_bytes // 4 // state.block_size},
         **{"sequence_fields": SEQUENCE_FIELDS, "sequence_limit": MAX_SEQUENCES, "log2_e": LOG2_E, "Code": Code},
         **{"row": chunk_row(state, schedule.n), "dtype": TRITON_DTYPES[dtype], "item": ITEM_BYTES[dtype]},
+        **{"stages": schedule.stages, "piece": piece, "strip": strip},
         "bounded": TRITON_DTYPES["f16" if dtype == "bf16" else dtype],
         "strides": {role: kind.stride for role, name in roles.items() if isinstance(kind := spec.types[name], Tensor)},
         "parts": [(name, column, *part) for name, column, part in parts],
@@ -38,9 +41,11 @@ def delta(spec: Spec, rows: int, target: Gpu) -> list[Program]:
     lanes = min(rows, ceil_div(4 * target.multiprocessors, state.heads))  # programs that share out a head's sequences
     launches = [("delta_token", schedule.warps, [state.heads, lanes, 1])]
     if schedule.n:
-        chunks = min(rows // 2, rows // schedule.n + MAX_SEQUENCES)
-        launches += [(name, 4, [state.heads, chunks, 1]) for name in ("delta_convolve", "delta_solve")]
-        launches += [("delta_scan", schedule.warps, [state.heads, min(rows // 2, lanes), 1])]
+        chunks, pieces = max(4, rows // schedule.n), schedule.n // piece if rows <= 256 else 1
+        launches += [("delta_convolve", 8, [state.heads + 2 * state.key_heads, chunks, pieces])]
+        launches += [("delta_solve", schedule.warps, [state.heads, chunks, 1])]
+        launches += [("delta_scan", schedule.warps, [state.heads * width // strip, min(rows // 2, lanes), 1])]
+        launches += [("delta_gate", 8, [state.heads, chunks, 1])]
     return [
         Program(
             name, source_of(name, name, signature, **values), signature, warps, schedule.stages, str(schedule), grid
