@@ -13,6 +13,8 @@ import pytest
 import yaml
 from programs import needs_tools, registry, run
 
+from tscompile.targets import host
+
 ROOT = Path(__file__).parents[2]
 ACTION, WORKFLOW, GITLAB = (
     yaml.safe_load((ROOT / name).read_bytes())
@@ -20,7 +22,7 @@ ACTION, WORKFLOW, GITLAB = (
 )
 STEPS = {step.get("name"): step for step in ACTION["runs"]["steps"] + WORKFLOW["jobs"]["build"]["steps"]}
 BASH = ["bash", "--noprofile", "--norc", "-eo", "pipefail", "-c"]
-RECIPE = '[[model]]\nsource = "tiny"\ntargets = "x86-64-avx2"\nmax_context = 2\nverify = "none"\n'
+RECIPE = '[[model]]\nsource = "tiny"\nmax_context = 2\nverify = "none"\n'
 
 
 @pytest.fixture
@@ -79,7 +81,7 @@ def test_the_examples_build_and_publish(repository):
         for name, script in (("lab", "\n".join(GITLAB["publish"]["script"])), ("hub", STEPS["Publish"]["run"])):
             run(*BASH, script, env=environment)
             tags = run("skopeo", "list-tags", f"docker://{address}/team/{name}", env=environment)
-            assert json.loads(tags)["Tags"] == ["tiny-x86-64-avx2"]
+            assert json.loads(tags)["Tags"] == [f"tiny-{host().name}"]
 
 
 @pytest.mark.slow
@@ -96,4 +98,4 @@ def test_the_install_steps_give_the_command(repository, monkeypatch):
     (next(installed.glob("lib/*/site-packages")) / "requirements.pth").write_text(sysconfig.get_path("purelib"))
     (repository / "tscompile.toml").write_text(RECIPE + 'package = "exe"')
     assert action_step("Build") == 0
-    assert (repository / "dist/tiny-x86-64-avx2.run").exists()
+    assert (repository / f"dist/tiny-{host().name}.run").exists()

@@ -119,6 +119,8 @@ def read_jobs(path: Path) -> list[Job]:
     """Every fault that needs no download is found here, before any build starts."""
     try:
         shared = tomllib.loads(path.read_text("utf-8-sig"))
+    except OSError as error:
+        raise BuildError(f"cannot read {path}: {error.strerror}. Give a recipe's TOML file.") from None
     except UnicodeDecodeError:
         raise BuildError(f"{path} is not UTF-8. Save it as UTF-8.") from None
     except tomllib.TOMLDecodeError as error:
