@@ -70,7 +70,7 @@ def lighter(schedule: Schedule, problem: Problem, target: Gpu, shared: bool) -> 
     """The next schedule to try for a kernel that needs too much `shared` memory, or else too many registers."""
     if schedule.algorithm == "rows":
         return None
-    shallower = [replace(schedule, k=schedule.k // 2)] * (schedule.k % 64 == 0 < schedule.k)
+    shallower = [replace(schedule, k=schedule.k // 2)] * (schedule.algorithm == "gemm" and schedule.k > 32)
     tiles = list(_smaller_tiles(schedule, problem, SMALLEST_SIDE if "matrix" in target.features else 2))
     fewer_stages = [replace(schedule, stages=schedule.stages - 1)] * (schedule.stages > 1)
     if shared:
@@ -78,7 +78,7 @@ def lighter(schedule: Schedule, problem: Problem, target: Gpu, shared: bool) -> 
     else:
         roomy = [replace(schedule, warps=ROOMY_WARPS)] * (schedule.warps != ROOMY_WARPS)
         in_registers = "tensor_maps" not in target.features or getattr(problem, "decodes", False)  # the operands
-        first = shallower * (schedule.algorithm == "gemm" and schedule.k > 64 and in_registers)
+        first = shallower * (schedule.k > 64 and in_registers)
         first += roomy * (schedule.warps < ROOMY_WARPS and (schedule.m >= 128 or schedule.algorithm != "gemm"))
         options = first + tiles + shallower + roomy + fewer_stages
     return next(iter(options), None)
