@@ -7,6 +7,7 @@ import sys
 from typer import Typer
 
 from tscompile.commands.build import build
+from tscompile.commands.draft import draft
 from tscompile.commands.inspect import inspect
 from tscompile.commands.package import package
 from tscompile.commands.profile import profile
@@ -22,6 +23,7 @@ app = Typer(
     pretty_exceptions_enable=False,
 )
 app.command()(build)
+app.command()(draft)
 app.command()(targets)
 app.command()(inspect)
 app.command()(verify)

@@ -82,7 +82,7 @@ def _plain(tensors: Tensors, name: str) -> torch.Tensor:
     return values[:, torch.tensor(order).argsort()] if order else values
 
 
-def _load_reference(location: Location, dtype: torch.dtype) -> Any:
+def load_reference(location: Location, dtype: torch.dtype) -> Any:
     """transformers reads the files itself where it can, so that the comparison covers our reading of them too."""
     import transformers
 
@@ -127,7 +127,7 @@ def reference_logits(
         return runtime_logits(location.onnx, ids)
     device = "cuda" if torch.cuda.is_available() else "cpu"
     try:
-        reference = _load_reference(location, dtype)
+        reference = load_reference(location, dtype)
         reference = _adapt(reference, lora) if lora else reference
     except (OSError, ValueError, KeyError, RuntimeError) as error:
         raise BuildError(f"transformers cannot load {location.folder}: {brief(error)}") from error

@@ -1,14 +1,21 @@
 """Draft models and heads in an artifact."""
 
+import json
+import shutil
+from pathlib import Path
+
 import pytest
 import tiny
 import torch
 import transformers
 from checkpoints import edit_tensors
+from safetensors.torch import load_file
 from transformers.modeling_layers import MtpLayer
 
 import tscompile
 from tscompile.errors import BuildError
+from tscompile.training import train_draft
+from tscompile.training.head import Head
 from tsrun.speculation import planner
 
 GREEDY = {"temperature": 0, "ignore_eos": True, "prefix_cache": False}
@@ -118,3 +125,60 @@ def test_a_draft_with_other_tokens_is_refused(checkpoint, tmp_path):
         tscompile.build(
             checkpoint("qwen3"), tmp_path / "m.tsa", draft=checkpoint("qwen3", vocab_size=9001, num_hidden_layers=1)
         )
+
+
+@pytest.fixture(scope="module")
+def chat_model(tmp_path_factory, smol):
+    folder = tiny.save(tmp_path_factory.mktemp("chat"), "qwen3", vocab_size=49152, num_hidden_layers=1)
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copyfile(Path(smol, name), folder / name)
+    return folder
+
+
+def transcript(number):
+    call = {"id": "1", "type": "function", "function": {"name": "weather", "arguments": '{"city": "北京"}'}}
+    reply = {"role": "assistant", "content": None, "tool_calls": [call]}
+    messages = [{"role": "user", "content": "Is it warm?"}, reply, {"role": "tool", "content": f"{number} degrees"}]
+    return json.dumps({"messages": messages}, ensure_ascii=False)
+
+
+@torch.no_grad()
+def test_a_trained_head_learns_and_runs_as_it_was_trained(chat_model, checkpoint, load, tmp_path):
+    (tmp_path / "t.jsonl").write_text("\r\n".join(map(transcript, range(5))) + "\r\n\r\n", "utf-8-sig")
+    with torch.enable_grad():
+        trained = train_draft(chat_model, tmp_path / "t.jsonl", tmp_path / "head", epochs=30)
+    assert (trained.transcripts, trained.held_out) == (4, 1)
+    assert trained.acceptance == sorted(trained.acceptance, reverse=True) > [0.2]  # the reply is the same in all
+
+    reference, head = transformers.AutoModelForCausalLM.from_pretrained(chat_model), Head(48)
+    stored = load_file(trained.path / "model.safetensors")
+    for parameter, name in zip(head.parameters(), head.tensors(), strict=True):
+        parameter.copy_(stored[name])
+    model = load(chat_model, max_context=64, draft=trained.path)
+    made = always_draft(model, 3)
+    together(model, [tiny.tokens(9)], max_tokens=8)
+    assert made
+    for tokens, guesses in made:
+        ids = torch.tensor(tokens + guesses[:-1])
+        hidden = reference.model(ids[None, :-1]).last_hidden_state[0]
+        states = head(reference.model.embed_tokens(ids[1:]), hidden, torch.tensor([len(tokens) - 2]), len(guesses))
+        assert nearly_best(reference.lm_head(torch.cat(states)), guesses)
+    with pytest.raises(BuildError, match="was trained for"):
+        tscompile.build(checkpoint("qwen3"), tmp_path / "m.tsa", draft=trained.path)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (transcript(0) + "\n" + transcript(0), "too few different"),
+        (transcript(0) + '\n{"messages": [', "line 2 .* is not a transcript"),
+        ('{"prompt": "a"}', "line 1 .* has no messages"),
+        ('{"messages": [{"content": "a"}]}', "line 1 .* has no role"),
+    ],
+)
+def test_bad_transcripts_are_refused(chat_model, tmp_path, text, message):
+    (tmp_path / "t.jsonl").write_text(text, "utf-8")
+    with pytest.raises(BuildError, match=message):
+        train_draft(chat_model, tmp_path / "t.jsonl", tmp_path / "head")
+    with pytest.raises(BuildError, match="cannot write"):
+        train_draft(chat_model, tmp_path / "t.jsonl", chat_model)
