@@ -82,11 +82,11 @@ class Engine:
         if sequence.error:
             raise sequence.error
 
-    def advance(self) -> None:
+    def advance(self, wait: bool = True) -> None:
         with self._lock:
-            self._advance()
+            self._advance(wait=wait)
 
-    def _advance(self, submit: bool = True) -> None:
+    def _advance(self, submit: bool = True, wait: bool = True) -> None:
         """Fills the device's queue, and waits for its oldest step."""
         scheduler, start = self.scheduler, time.perf_counter()
         try:
@@ -96,7 +96,7 @@ class Engine:
                 if not batch.step.tokens:
                     break
                 self._submit(batch)
-            if self._in_flight:
+            if wait and self._in_flight:
                 collect, drafting, batch = self._in_flight.popleft()
                 self._collect(collect(), drafting, batch)
                 streams = 0 if drafting and not drafting[0][0].outputs else batch.streams  # not if it caught up

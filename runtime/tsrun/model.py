@@ -88,14 +88,14 @@ class Model:
 
         return await asyncio.to_thread(self.request, prompt, options)
 
-    async def apieces(self, reply: Reply) -> AsyncGenerator[Generation]:
-        """Runs a checked request."""
+    async def apieces(self, reply: Reply, alone: bool = False) -> AsyncGenerator[Generation]:
+        """Runs a checked request. With `alone`, its first step may block the event loop."""
         with self._starting:
             if self._pump is None:
                 from tsrun.pump import Pump
 
                 self._pump = Pump(self.engine)
-        async with aclosing(self._pump.tokens(reply.sequence)) as tokens:
+        async with aclosing(self._pump.tokens(reply.sequence, alone)) as tokens:
             async for token in tokens:
                 yield reply.push(token)
                 if reply.stopped:

@@ -102,13 +102,13 @@ class PagePool:
 
     def _match(self, tokens: list[int]) -> tuple[list[Node], int, Node]:
         """The full pages that begin `tokens`, then how many more tokens another page has, and that page."""
-        size, node, prefix = self.page_tokens, self._root, tuple(tokens)
+        size, node = self.page_tokens, self._root
         nodes: list[Node] = []
-        while len(key := prefix[len(nodes) * size : (len(nodes) + 1) * size]) == size and (
-            child := node.children.get(key)
-        ):
+        for key in zip(*[iter(tokens)] * size, strict=False):
+            if not (child := node.children.get(key)):
+                break
             nodes.append(node := child)
-        return nodes, *node.nearest(key)
+        return nodes, *node.nearest(tuple(tokens[len(nodes) * size : (len(nodes) + 1) * size]))
 
     def _needed(self, nodes: list[Node], tokens: list[int]) -> int:
         return self.pages_for(len(tokens)) - sum(node.holders > 0 for node in nodes)

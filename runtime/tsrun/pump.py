@@ -36,10 +36,13 @@ class Pump:
             self._work.wait()
             self._work.clear()
             while self._watched or self._engine.abandoned:
-                try:
-                    self._engine.advance()
-                except Exception:  # the requests that it failed have been told
-                    log.exception("A step failed.")
+                self._advance()
+
+    def _advance(self, wait: bool = True) -> None:
+        try:
+            self._engine.advance(wait)
+        except Exception:  # the requests that it failed have been told
+            log.exception("A step failed.")
 
     def _announce(self, sequences: list[Sequence]) -> None:
         """A first token and an ending are told at once, and the rest unless another step fits in the gathering time."""
@@ -62,25 +65,44 @@ class Pump:
             with suppress(RuntimeError):  # the loop has closed
                 loop.call_soon_threadsafe(_set_all, events)
 
-    async def tokens(self, sequence: Sequence) -> AsyncGenerator[int]:
-        """Adds a sequence and yields its tokens. Closing the iterator, or cancelling its task, cancels the sequence."""
-        event = asyncio.Event()
-        self._watched[sequence] = asyncio.get_running_loop(), event
+    async def tokens(self, sequence: Sequence, alone: bool = False) -> AsyncGenerator[int]:
+        """Adds a sequence and yields its tokens. Closing the iterator, or cancelling its task, cancels the sequence.
+
+        With `alone`, the loop has nothing else to do. It then waits for a GPU's first step itself, which saves the
+        first token two hand-offs between threads.
+        """
+        event, sent = asyncio.Event(), 0
         self._engine.add(sequence)
-        self._work.set()
         try:
-            if self._engine.closed:
-                self._engine.advance()  # the thread has ended, and this only fails the sequence
-            sent, finished = 0, None
-            while not finished:
-                await event.wait()
-                event.clear()
+            if alone and self._engine.device.depth > 1:
+                self._advance(wait=False)
+                await asyncio.sleep(0)
+                self._advance()
+                for token in sequence.generated[:]:
+                    sent += 1
+                    yield token
+            self._watch(sequence, event)
+            while True:
                 finished = sequence.finish_reason
                 for token in sequence.generated[sent:]:
                     sent += 1
                     yield token
+                if finished:
+                    break
+                await event.wait()
+                event.clear()
         finally:
-            self._engine.cancel(sequence)
-            self._work.set()
+            if not sequence.finish_reason:
+                self._engine.cancel(sequence)
+                self._work.set()
         if sequence.error:
             raise sequence.error
+
+    def _watch(self, sequence: Sequence, event: asyncio.Event) -> None:
+        self._watched[sequence] = asyncio.get_running_loop(), event
+        if self._engine.closed:
+            self._engine.advance()  # the thread has ended, and this only fails the sequence
+        if sequence.finish_reason:
+            self._watched.pop(sequence, None)
+        else:
+            self._work.set()

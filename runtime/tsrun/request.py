@@ -113,7 +113,9 @@ class Intake:
             ids = text
         vocabulary = self._info["vocabulary"]
         try:
-            words = array("I", list(ids))  # it checks them in half the time of min and max
+            words = array(
+                "I", ids if type(ids) is list else list(ids)
+            )  # it checks them in half the time of min and max
         except TypeError:
             raise RequestError("a prompt is a string, a list of token ids or a list of chat messages.") from None
         except OverflowError:
@@ -124,7 +126,7 @@ class Intake:
             raise self._overflow(f"the prompt has {len(words)} tokens")
         if np.frombuffer(words, np.uint32).max() >= vocabulary:
             raise RequestError(f"the prompt has a token id outside the model's range, 0 to {vocabulary - 1}.")
-        return words.tolist()
+        return ids[:] if type(ids) is list and type(ids[0]) is int else words.tolist()
 
     def tokenize(self, prompt: Prompt, options: Options) -> list[int]:
         return self._encode(self._render(prompt, _given(options)), _is_chat(prompt))

@@ -112,6 +112,21 @@ def test_cancelling_a_task_or_closing_the_model_ends_a_request(checkpoint, load)
     asyncio.run(asyncio.wait_for(scenario(), 30))
 
 
+def test_a_request_that_is_alone_starts_on_the_event_loop(checkpoint, load):
+    model = load(checkpoint("qwen3"))
+    model.engine.device.depth = 2  # as on a GPU
+
+    async def tokens(length, count):
+        reply = model.request(tiny.tokens(length), {"max_tokens": count, **GREEDY})
+        return [token async for piece in model.apieces(reply, alone=True) for token in piece.token_ids]
+
+    for length, count in ((5, 1), (5, 6), (1100, 3)):
+        generated = asyncio.run(asyncio.wait_for(tokens(length, count), 30))
+        assert len(generated) == count
+        assert_greedy(model, tiny.tokens(length), generated)
+    assert model.engine.pool.held == 0
+
+
 def test_too_little_memory_is_refused(checkpoint, artifact):
     with pytest.raises(tsrun.RequestError, match="no room for a KV cache"):
         tsrun.load(artifact(checkpoint("qwen3")), max_memory=1000)

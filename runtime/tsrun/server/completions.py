@@ -90,7 +90,7 @@ class Completions:
 
     async def _timed(self, reply: Reply, last: float) -> AsyncGenerator[Generation]:
         latencies = self._metrics.first_token
-        async with aclosing(self._model.apieces(reply)) as pieces:
+        async with aclosing(self._model.apieces(reply, alone=self._active == 1)) as pieces:
             async for piece in pieces:
                 if piece.token_ids:
                     now = time.perf_counter()
