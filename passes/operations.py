@@ -26,21 +26,25 @@ def _cpu(problem: Operation) -> Schedule:
 
 def _gpu(problem: Operation, target: Gpu) -> Schedule:
     rows, small = problem.rows, problem.rows <= MAX_SEQUENCES
+    roomy = problem.dtype != "f32" and target.shared_bytes >= 200 * 1024
     match op := problem.op:
         case HyperConnection():  # `m` and `k` are the tile of the projection, and `n` the columns of the sum
             m, n = min(rows, 16 if small else 64), min(power_of_two(problem.width), 1024 if small else 2048)
-            k = math.gcd(problem.width, max(64, rows // 8))
-            return Schedule("hyper_connection", m, n, k, warps=4, stages=1)
+            k = math.gcd(problem.width, 64 if rows == 1 else max(32, rows // 8))
+            return Schedule("hyper_connection", m, n, k, warps=4, stages=1 if small else 3)
         case Pool():
             columns = problem.width * op.rate // op.span
             return Schedule("pool", n=min(columns, max(16, 2048 // op.span)), warps=4)
-        case Select():  # in a large step, `m` programs take the rows in turn
-            splits, m = {1: 128, 16: 16}.get(rows, 8) * small, rows if small else min(rows, 2 * target.multiprocessors)
-            return Schedule("select", m, 64 if problem.dtype == "f32" else 128, warps=8, stages=3, splits=splits)
-    size, n = expect(op, SparseAttention).head_dim, 16 if problem.dtype == "f32" else 32
+        case Select():  # `resident` programs in all take tiles of `m` tokens in turn
+            m, n = 1 if small else 4 if roomy and rows >= 1024 else 2, 64 if problem.dtype == "f32" else 128
+            splits, programs = {1: 128, 16: 16}.get(rows, 8) * small, rows if small else target.multiprocessors
+            return Schedule("select", m, n, warps=8, stages=3, splits=splits, resident=programs)
+    op = expect(op, SparseAttention)
+    size, n = op.head_dim, 16 if problem.dtype == "f32" else 32
     heads, splits = problem.width // size, {1: 32, 16: 4}.get(rows, 2) * small
-    if rows > 16 and heads > 32 and problem.dtype != "f32" and target.shared_bytes >= 200 * 1024:
-        return Schedule("sparse_attention", 64, 64, size, warps=8, stages=2, splits=splits)
+    stages = 2 + bool(op.rate) + bool(op.picks)  # each look-up on the way to a key takes one
+    if rows > 16 and heads > 32 and roomy:
+        return Schedule("sparse_attention", 64, 64, size, warps=8, stages=stages, splits=splits)
     return Schedule("sparse_attention", 16, n, min(size, 128), warps=4, stages=2, splits=splits)
 
 
@@ -70,7 +74,7 @@ def operation_scratch(problem: Operation, schedule: Schedule) -> int:
             return 4 * problem.rows * (problem.width // schedule.k) * moment_words(op)
         case Select():  # a survivor has a score and a number
             scores, survivors = selection_row(op)
-            return 4 * schedule.m * (scores + 2 * survivors)
+            return 4 * schedule.m * (schedule.resident or 1) * (scores + 2 * survivors)
         case SparseAttention():
             return 4 * problem.rows * (problem.width // op.head_dim) * schedule.splits * (op.head_dim + STATISTICS)
     return 0

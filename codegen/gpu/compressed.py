@@ -12,7 +12,7 @@ from tscompile.ir.types import ITEM_BYTES, Cache, Ring, Tensor, ceil_div
 from tscompile.passes.operations import STATISTICS, moment_words, selection_block, selection_row
 from tscompile.passes.problems import power_of_two
 from tscompile.targets import MAX_SEQUENCES
-from tsrun.step import COUNTS, SEQUENCE_FIELDS
+from tsrun.step import SEQUENCE_FIELDS
 
 
 def _named(spec: Spec, inputs: str, outputs: str) -> dict[str, Any]:
@@ -29,7 +29,12 @@ def _hyper_connection(spec: Spec, rows: int) -> list[Program]:
     parts, tiles = width // schedule.k, ceil_div(width, schedule.n)
     values = _named(spec, "y projection scales biases", "x streams gates")
     values |= {"earlier": earlier, "sources": [y, *earlier], "width": width, "words": moment_words(op)}
-    values |= {"parts": parts, "padded_parts": power_of_two(parts), "side": power_of_two(op.streams), "tiles": tiles}
+    values |= {"parts": parts, "padded_parts": power_of_two(parts), "tiles": tiles}
+    cells, count = range(2 * op.streams, op.logits), op.streams  # the logits of the matrix
+    values |= {
+        "lines": [cells[i * count :][:count] for i in range(count)],
+        "columns": [cells[j::count] for j in range(count)],
+    }
     return [
         program_of(spec, [parts, ceil_div(rows, schedule.m), 1], {}, "project_streams", **values),
         program_of(spec, [tiles + (not op.last), rows, 1], {}, "collapse_streams", **values),
@@ -59,11 +64,10 @@ def _select(spec: Spec, rows: int) -> list[Program]:
     op, schedule, values = expect(spec.anchor.op, Select), spec.schedule, _paged(spec, rows, "queries weights entries")
     heads, (score_words, survivors) = spec.type(values["weights"], Tensor).width, selection_row(op)
     values |= {"heads": heads, "padded_heads": max(16, power_of_two(heads)), "block": selection_block(op)}
-    values |= {"score_words": score_words, "survivors": survivors}
-    values |= {"token_count": COUNTS.index("tokens") - COUNTS.index("sequences")}
+    values |= {"score_words": score_words, "survivors": survivors, "row_words": score_words + 2 * survivors}
 
     def program(splits: int, scoring: bool, choosing: bool) -> Program:
-        grid = [schedule.m, splits, 1]
+        grid = [schedule.resident, splits, 1]
         return program_of(spec, grid, {}, None, {"scratch": "i32"}, scoring=scoring, choosing=choosing, **values)
 
     if not schedule.splits:

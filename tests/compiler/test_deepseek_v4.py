@@ -178,7 +178,7 @@ def assert_published(model, folder, length, stepwise):
 
 @slow
 def test_the_published_configuration_with_narrow_layers(tmp_path, load, caplog):
-    deepseek_v4.save_as_shipped(tmp_path, **NARROW, num_attention_heads=8)
+    deepseek_v4.save_as_shipped(tmp_path, **NARROW, num_attention_heads=8, n_routed_experts=32)
     assert_published(load(tmp_path), tmp_path, 2320, range(2295, 2310))
     assert "no effect" not in caplog.text
 
