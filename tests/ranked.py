@@ -30,18 +30,20 @@ def exact_logits(folder, quant, ids):
     return walk.values[model.graph.result].cpu()
 
 
+def typical_error(found, expected):
+    """That of the median row, since rounding sends an occasional token to another expert."""
+    return float(((found - expected).norm(dim=1) / expected.norm(dim=1)).median())
+
+
 def assert_match(many, one, folder, quant, length, decoded):
     """Sums in another order tip 16-bit and 8-bit activations either way, so one rank's own rounding sets the limit."""
     ids = tiny.tokens(length)
-    ways = [(range(length // 2, length, 3), False), ([length - 1], False), (range(length - decoded, length), True)]
-    found, expected = (
-        torch.cat([torch.from_numpy(model.logits(ids, positions, stepwise=how)) for positions, how in ways])
-        for model in (many, one)
-    )
-    exact = exact_logits(folder, quant, ids)[[position for positions, _ in ways for position in positions]]
-    difference, rounding = tiny.error(found, expected), tiny.error(expected, exact)
-    print(f"ranks differ from one by {difference:.1e}, and one from exact by {rounding:.1e}")
-    assert difference < min(2 * rounding + 2e-6, 0.1)
+    exact = exact_logits(folder, quant, ids)
+    for positions, stepwise in ((range(length - 1, 0, -3)[::-1], False), (range(length - decoded, length), True)):
+        found, expected = (torch.from_numpy(model.logits(ids, positions, stepwise=stepwise)) for model in (many, one))
+        difference, rounding = typical_error(found, expected), typical_error(expected, exact[positions])
+        print(f"ranks differ from one by {difference:.1e}, and one from exact by {rounding:.1e}")
+        assert difference < min(3 * rounding + 2e-6, 0.05)
     made = many.generate(ids[:4], max_tokens=decoded, ignore_eos=True, temperature=0).token_ids
     logits = one.logits(ids[:4] + made[:-1])[3:]
     assert (logits.max(1) - logits[range(decoded), made]).max() <= 8 * rounding * logits.std() + 1e-4

@@ -19,7 +19,7 @@ from tsrun.artifact import Artifact
 
 slow = pytest.mark.slow
 MPIRUN = Path(sysconfig.get_path("scripts"), "mpirun")
-QUICK = [("llama", 2, None), ("deepseek_v3", 4, "int4")]
+QUICK = [("llama", 2, None), ("deepseek_v3", 4, "int4"), ("qwen3_5", 4, None)]
 EVERY = [
     (name, ranks, quant) for name in ("llama", "deepseek_v3", "qwen3_5") for ranks in (2, 4) for quant in (None, "int4")
 ]
