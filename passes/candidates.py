@@ -34,14 +34,28 @@ def _gemm(problem: Matmul, target: Gpu) -> list[Schedule]:
     if problem.decodes:
         tiles = ((16, 1024, 3), (32, 512, 3), (32, 512, 5), (64, 256, 4), (64, 512, 3), (128, 256, 3))
         m = max(16, min(problem.rows, 128))
-        return [Schedule("gemm", m, n, k // item, 4, stages) for n, k, stages in tiles]
+        return [
+            Schedule("gemm", m, n, k // item, 4, stages, few=schedule_for(problem, target).few)
+            for n, k, stages in tiles
+        ]
     if problem.rows <= MAX_SEQUENCES:
         shapes = ((16, 512, 5), (32, 256, 8), (32, 512, 4), (64, 128, 6), (64, 256, 3), (64, 256, 6), (128, 128, 4))
-        return [Schedule("gemm", schedule_for(problem, target).m, n, k // item, 4, stages) for n, k, stages in shapes]
+        held = schedule_for(problem, target)
+        others = [replace(held, n=n, k=k // item, warps=4, stages=stages) for n, k, stages in shapes]
+        return others + [replace(held, prefetch=size) for size in (0, 32, 64, 128, 256)]
     return [
         Schedule("gemm", m, n, k // item, warps, stages, resident=resident)
         for m, n, k, warps, stages, resident in LARGE_TILES
         if problem.tiles(m, n) >= target.multiprocessors // 3 and (m * n >= 8192 or problem.rows <= 1024)
+    ]
+
+
+def _skinny(problem: Matmul, held: Schedule) -> list[Schedule]:
+    shapes = ((16, 2, 8), (16, 4, 4), (16, 4, 8), (16, 8, 4), (16, 8, 8), (16, 16, 4), (32, 4, 4), (32, 8, 4))
+    return [
+        replace(held, n=n, warps=warps, stages=stages)
+        for n, warps, stages in shapes
+        if getattr(problem, "height", n) % n == 0 and 4 * warps * thread_columns(problem.weight) <= problem.depth
     ]
 
 
@@ -74,6 +88,8 @@ def candidates(problem: Problem, target: Gpu) -> list[Schedule]:
     match problem:
         case Matmul(rows=1):
             options = _gemv(problem, held)
+        case Matmul() if held.algorithm == "skinny":
+            options = _skinny(problem, held)
         case BankedMatmul():
             options = _banked(problem, held)
         case AttendStep():

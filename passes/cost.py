@@ -20,7 +20,7 @@ def _matmul(problem: Matmul, target: Target) -> float:
         return rates.launch + (problem.weight.bytes + whole.weight.bytes) / rates.bandwidth + _matmul(whole, target)
     unit = problem.arithmetic if problem.arithmetic != "float" else "bf16" if problem.item == 2 else "f32"
     compute = 2 * rows * values / rates.operations[unit]
-    if problem.decodes and problem.rows > 1:
+    if problem.decodes and problem.rows > 1 and not problem.is_skinny(target):
         compute += math.ceil(rows / rates.decode_rows) * values / rates.decode
     return max(share * problem.weight.bytes / rates.bandwidth, compute)
 

@@ -48,7 +48,7 @@ def _banked_scratch(op: Banked, routed: bool, x: Tensor, weight: Weight, schedul
     """A CPU, which has no warps, copies its inputs in order of their matrices. A GPU lists each matrix's picks."""
     if not schedule.warps:
         return (tokens * op.slots + schedule.m) * staged_row_bytes(op, x, weight)
-    return 4 * (power_of_two(op.banks) + op.banks * tokens) if routed and schedule.algorithm == "gemm" else 0
+    return 4 * (power_of_two(op.banks) + op.banks * tokens) if routed and schedule.algorithm != "gemv" else 0
 
 
 def scratch_bytes(types: dict[str, Type], kernel: Kernel, tokens: int) -> int:

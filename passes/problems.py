@@ -9,7 +9,7 @@ from tscompile.ir.parallel import AllReduce
 from tscompile.ir.recurrent import GatedDelta
 from tscompile.ir.streams import HyperConnection
 from tscompile.ir.types import ITEM_BYTES, Cache, DType, Rows, State, Tensor, Weight, ceil_div
-from tscompile.targets import MAX_SEQUENCES
+from tscompile.targets import MAX_SEQUENCES, Gpu, Target
 
 
 def row_limit(rows: Rows, tokens: int) -> int:
@@ -35,6 +35,7 @@ class Matmul:
     weight: Weight
     activation: DType
     arithmetic: Arithmetic
+    outputs: bool  # whether the rows are those whose logits are wanted
 
     @property
     def depth(self) -> int:
@@ -58,6 +59,19 @@ class Matmul:
     def __str__(self) -> str:
         format = f"{self.weight.quantization} by {self.arithmetic}" if self.weight.quantization else self.weight.dtype
         return f"{self.title} {self.rows}x{'+'.join(map(str, self.sections))}x{self.depth} {format}"
+
+    def can_be_skinny(self, target: Target) -> bool:
+        """Whether a kernel can take the weight straight to the registers of the tensor cores."""
+        fits = self.activation == "bf16" and self.arithmetic == "float" and self.depth % 32 == 0 and self.rows > 1
+        return (
+            fits
+            and (self.decodes or self.weight.dtype == "bf16")
+            and isinstance(target, Gpu)
+            and "ptx" in target.features
+        )
+
+    def is_skinny(self, target: Target) -> bool:
+        return self.can_be_skinny(target) and self.rows <= 16
 
     def tiles(self, m: int, n: int) -> int:
         return ceil_div(self.rows, m) * sum(ceil_div(width, n) for width in self.sections)
@@ -88,6 +102,12 @@ class BankedMatmul(Matmul):
         chance = self.slots / (self.banks * self.ranks)
         share = 1 - (1 - chance) ** self.rows
         return share, self.rows * chance / share
+
+    def is_skinny(self, target: Target) -> bool:
+        """Tensor maps stream plain experts as fast."""
+        return self.can_be_skinny(target) and (
+            self.passes[1] <= 8 if self.decodes else self.rows <= 16 and self.slots == self.banks
+        )
 
     def __str__(self) -> str:
         return f"{super().__str__()}, {self.slots} of {self.banks}" + f" on each of {self.ranks}" * (self.ranks > 1)
@@ -183,7 +203,7 @@ Problem = Reduce | Matmul | Attend | AttendLatent | AttendStep | Recur | Operati
 
 def matmul_of(graph: Graph, node: Node, tokens: int, title: str = "linear") -> Matmul:
     op, x, weight = expect(node.op, Product), graph.type(node.inputs[0], Tensor), graph.type(node.inputs[1], Weight)
-    common = (title, row_limit(x.rows, tokens), op.sections, weight, x.dtype, op.arithmetic)
+    common = (title, row_limit(x.rows, tokens), op.sections, weight, x.dtype, op.arithmetic, x.rows == "outputs")
     if isinstance(op, Banked):
         return BankedMatmul(*common, op.banks, op.slots, len(node.inputs) > 3, op.ranks or 1)
     return Matmul(*common)
@@ -216,7 +236,7 @@ def problem_of(graph: Graph, node: Node, tokens: int) -> Problem:
         latent, rotary = (graph.type(name, Cache) for name in anchor.inputs[2:])
         heads = graph.type(anchor.inputs[0], Tensor).width // latent.head_dim
         return AttendLatent(
-            tokens, heads, latent.depth, rotary.depth, latent.dtype, latent.arithmetic, anchor.op.earlier
+            tokens, heads, latent.head_dim, rotary.head_dim, latent.dtype, latent.arithmetic, anchor.op.earlier
         )
     q, cache = graph.type(anchor.inputs[0], Tensor), graph.type(anchor.inputs[1], Cache)
     group = q.width // (cache.heads * cache.head_dim)

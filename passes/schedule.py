@@ -6,7 +6,7 @@ from dataclasses import replace
 from tscompile.ir.graph import Graph, Kernel
 from tscompile.ir.ops import expect
 from tscompile.ir.schedule import Schedule
-from tscompile.ir.types import ITEM_BYTES, ceil_div
+from tscompile.ir.types import ITEM_BYTES, Weight, ceil_div
 from tscompile.passes.fit import adapt
 from tscompile.passes.operations import operation_schedule
 from tscompile.passes.problems import (
@@ -81,7 +81,8 @@ def _gpu_gemm(problem: Matmul, target: Gpu) -> Schedule:
         m = max(16, min(problem.rows, 128))
         n = next((n for n in (64, 32) if problem.tiles(m, n) >= 0.8 * target.multiprocessors), 16)
         k = max(32, min((512 if m <= 32 else 256) // item, power_of_two(problem.depth)))
-        return Schedule("gemm", m, n, k, warps=4, stages=3)
+        few = 8 if problem.outputs and problem.can_be_skinny(target) else 0  # a prompt has just one
+        return Schedule("gemm", m, n, k, warps=4, stages=3, few=few)
     if problem.rows <= MAX_SEQUENCES:
         shapes = [(max(64 if item == 1 else 16, problem.rows), n) for n in (64, 32, 16)]
     else:
@@ -91,24 +92,42 @@ def _gpu_gemm(problem: Matmul, target: Gpu) -> Schedule:
     k = (128 if m + n > 128 else 256 if m + n > 64 else 512) // item
     k = max(32, min(k, power_of_two(problem.depth)))
     stages = min(4, (target.shared_bytes if n == 256 else target.shared_bytes // 2) // ((m + n) * k * item))
-    return Schedule("gemm", m, n, k, warps=8 if m == 128 else 4, stages=stages)
+    prefetch = 32 if problem.rows <= MAX_SEQUENCES and "tensor_maps" in target.features else 0
+    return Schedule("gemm", m, n, k, warps=8 if m == 128 else 4, stages=stages, prefetch=prefetch)
 
 
 def _gpu_banked(problem: BankedMatmul) -> Schedule:
     """A tile has room for somewhat more than the rows that a matrix gets on average."""
     m = max(16, min(power_of_two(math.ceil(1.2 * problem.passes[1])), 64 if problem.item == 4 else 128))
-    n = math.gcd(problem.height, 64 if problem.decodes or m < 64 else 128)
+    wide = 256 if m == 128 and problem.depth > 512 else 128
+    n = math.gcd(problem.height, 64 if problem.decodes or m < 64 else wide)
     k = max(32, min((256 if m < 64 else 128) // problem.item, power_of_two(problem.depth)))
-    return Schedule("gemm", m, n, k, warps=8 if m == n == 128 else 4, stages=3 if problem.decodes or m == 128 else 4)
+    return Schedule(
+        "gemm", m, n, k, warps=8 if m * n >= 128 * 128 else 4, stages=3 if problem.decodes or m == n == 128 else 4
+    )
 
 
-def _gpu_latent(problem: AttendLatent) -> Schedule:
-    """A tile's sums fill half of the registers, and its keys are in shared memory twice."""
-    wide = problem.operand != "f32" and (problem.heads > 32 or problem.rows > MAX_SEQUENCES)
+def _gpu_latent(problem: AttendLatent, target: Gpu) -> Schedule:
+    """With few heads and tokens it is bound by memory, and otherwise by the tensor cores."""
     splits = {1: 64, 16: 32, 64: 8}.get(problem.rows, 0)
-    if wide and problem.rows > 1:
-        return Schedule("latent_attention", 64, 64, warps=8, stages=2, splits=splits)
-    return Schedule("latent_attention", 16, 16 if problem.operand == "f32" else 32, warps=4, stages=3, splits=splits)
+    if problem.operand == "f32" or problem.rows == 1:
+        return Schedule(
+            "latent_attention", 16, 16 if problem.operand == "f32" else 32, warps=4, stages=3, splits=splits
+        )
+    if problem.heads <= 16 and splits:
+        return Schedule("latent_attention", 16, 64, warps=8, stages=3, splits=splits)
+    if "warp_groups" in target.features and (problem.latent, problem.rotary, problem.operand) == (512, 64, "bf16"):
+        return Schedule("pipelined_attention", 64, 64, warps=4, stages=3, splits=splits)
+    return Schedule("latent_attention", 64, 64, warps=8, stages=2, splits=splits)
+
+
+def skinny_schedule(weight: Weight) -> Schedule:
+    """A thread requests `stages` parts of the depth at once. Decoding leaves registers for only eight rows."""
+    parts = ceil_div(weight.shape[1], 4 * thread_columns(weight))
+    warps = min(8 if parts >= 64 and weight.shape[0] < 65536 else 4, power_of_two(ceil_div(parts, 4)))
+    if weight.quantization:
+        return Schedule("skinny", 8, 16, warps=warps, stages=4 if warps == 8 else 8)
+    return Schedule("skinny", 16, 16, warps=warps, stages=8)
 
 
 def _gpu_attention(problem: Attend, target: Gpu) -> Schedule:
@@ -136,10 +155,12 @@ def _gpu_delta(problem: Recur, target: Gpu) -> Schedule:
 
 def _gpu(problem: Problem, target: Gpu) -> Schedule:
     match problem:
+        case Matmul() if problem.is_skinny(target):
+            return skinny_schedule(problem.weight)
         case BankedMatmul() if problem.rows > 1:
             return _gpu_banked(problem)
         case AttendLatent():
-            return _gpu_latent(problem)
+            return _gpu_latent(problem, target)
         case AttendStep():
             small = problem.operand == "f32" or problem.depth > 320
             return (

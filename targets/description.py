@@ -64,7 +64,7 @@ class Cpu(Target):
 
 
 # What kernels may use beyond plain Triton. Each has a portable form; docs/porting.md gives their meanings.
-Feature = Literal["matrix", "dependent_launch", "tensor_maps", "ptx", "sdot4", "fp8", "fp8_fnuz", "fp4"]
+Feature = Literal["matrix", "dependent_launch", "tensor_maps", "ptx", "sdot4", "fp8", "fp8_fnuz", "fp4", "warp_groups"]
 
 
 @dataclass(frozen=True)

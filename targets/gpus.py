@@ -24,7 +24,7 @@ _H100 = Gpu(
     multiprocessors=132,
     memory=80 << 30,
     shared_bytes=227 * 1024,
-    features=("matrix", "dependent_launch", "tensor_maps", "ptx", "fp8"),
+    features=("matrix", "dependent_launch", "tensor_maps", "ptx", "fp8", "warp_groups"),
     schedules=read_schedules(Path(__file__).with_name("h100.json")),
 )
 _LIKE_H100 = replace(_H100, checked="compiled only", evidence="its code is the H100's")
@@ -69,7 +69,7 @@ GPUS = (
         multiprocessors=148,
         memory=180 << 30,
         shared_bytes=227 * 1024,
-        features=(*_H100.features, "fp4"),
+        features=("matrix", "dependent_launch", "tensor_maps", "ptx", "fp8", "fp4"),
         tiling=Tiling(128 * 256, stages=4),
     ),
     replace(

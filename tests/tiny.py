@@ -112,7 +112,11 @@ def error(found, expected):
     return float((torch.as_tensor(found) - expected).norm() / expected.norm())
 
 
+def row_errors(found, expected):
+    return (torch.as_tensor(found) - expected).norm(dim=1) / expected.norm(dim=1)
+
+
 def usual_error(found, expected):
     """The median row's, or a twentieth of the worst row's. Rounding can give a token other experts."""
-    rows = (torch.as_tensor(found) - expected).norm(dim=1) / expected.norm(dim=1)
+    rows = row_errors(found, expected)
     return float(torch.maximum(rows.median(), rows.max() / 20))

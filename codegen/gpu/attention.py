@@ -40,7 +40,11 @@ def _split(spec: Spec, rows: int, programs: int, maps: Maps, shared: dict[str, A
     """With `programs` for each KV head."""
     kind, schedule, out = shared["cache"], spec.schedule, shared["out"]
     shared |= {"programs": programs, "token_count": COUNTS.index("tokens") - COUNTS.index("sequences")}
-    split, columns = program_of(spec, [kind.heads, programs, 1], maps, **shared), min(shared["width"], 128)
+    starts = {f"{shared['keys']}_start": str(kind.dtype)} if maps else {}
+    split, columns = (
+        program_of(spec, [kind.heads, programs, 1], maps, pointers=starts, **shared),
+        min(shared["width"], 128 if rows == 1 else 512),
+    )
     signature = {"count": "*i32", "positions": "*i32", "scratch": "*fp32", out: split.signature[out]}
     source = source_of("combine", "combine", signature, schedule=schedule, columns=columns, **shared)
     warps, grid = (
@@ -81,7 +85,7 @@ def latent_attention(spec: Spec, rows: int, target: Gpu) -> list[Program]:
     }
     if not schedule.splits:
         return [program_of(spec, [heads // group, shared["most_tiles"], 1], maps, **shared)]
-    room = power_of_two(max(1, schedule.resident) * target.multiprocessors * group // heads + 1) // 2
+    room = power_of_two(target.multiprocessors * group // heads + 1) // 2
     return _split(spec, rows, schedule.splits if rows == 1 else max(rows, room, schedule.splits), maps, shared)
 
 

@@ -53,7 +53,10 @@ class GpuBackend(Backend):
     def _launch(self, program: Program, places: dict[str, Argument]) -> Launch:
         self.programs[program.symbol] = program
         places |= {region: [region, 0] for region in ("feed", "seen", "results")}
-        arguments = [places[name] + program.tensor_maps.get(name, []) for name in program.signature]
+        # NAME_start is a plain pointer to an operand that is also read through a tensor map.
+        arguments = [
+            places[name.removesuffix("_start")] + program.tensor_maps.get(name, []) for name in program.signature
+        ]
         return {"kernel": program.symbol, "grid": program.grid, "arguments": arguments}
 
     def lower(self, graph: Graph, tokens: int) -> Bucket:

@@ -46,6 +46,19 @@ def _usage(kernel: Any, folder: Path) -> dict[str, int]:
     return {"spilled": int(re.findall(r"STACK:(\d+)", usage)[0]), "driver": 1000 * int(release.partition(".")[0])}
 
 
+def _source(function: Any, signature: dict[str, str], attributes: Any) -> Any:
+    """Gluon wants each tensor map's layout in its type, which a kernel's file gives as SWIZZLED."""
+    from triton.compiler import ASTSource
+    from triton.experimental.gluon._runtime import GluonASTSource
+
+    if not function.is_gluon():
+        return ASTSource(function, signature, attrs=attributes)
+    ending = f"],{function.__globals__['SWIZZLED'].value!r}>"
+    return GluonASTSource(
+        function, {name: kind.replace("]>", ending) for name, kind in signature.items()}, attrs=attributes
+    )
+
+
 def compile_kernel(name: str, source: str, signature: dict[str, str], warps: int, stages: int, chip: Chip) -> bytes:
     """One line of JSON with what a launch must know, then the code."""
     with tempfile.TemporaryDirectory() as folder:
@@ -60,7 +73,7 @@ def compile_kernel(name: str, source: str, signature: dict[str, str], warps: int
             if kind.startswith("*") and parameter not in UNALIGNED
         }
         kernel = triton.compile(
-            triton.compiler.ASTSource(load_function(source, name, Path(folder)), signature, attrs=aligned),
+            _source(load_function(source, name, Path(folder)), signature, aligned),
             target=GPUTarget(chip.backend, chip.architecture, chip.lanes),
             options={
                 "num_warps": max(1, 32 * warps // chip.lanes),

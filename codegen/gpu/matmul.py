@@ -1,5 +1,6 @@
 """The programs of a matmul."""
 
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -10,6 +11,7 @@ from tscompile.codegen.spec import Spec
 from tscompile.ir.ops import Product, expect
 from tscompile.ir.types import ITEM_BYTES, Tensor, Weight, ceil_div, round_up
 from tscompile.passes.problems import power_of_two, thread_columns
+from tscompile.passes.schedule import skinny_schedule
 from tscompile.targets import MAX_SEQUENCES, Gpu
 
 
@@ -44,7 +46,27 @@ def _expansion(name: str, weight: Weight, dtype: str, values: dict[str, Any]) ->
     return Program("expand", source, signature, 4, 1, "", [ceil_div(depth, n), ceil_div(height, m), 1])
 
 
+def _fragment_values(spec: Spec) -> dict[str, Any]:
+    x, weight = spec.anchor.inputs[0], spec.type(spec.anchor.inputs[1], Weight)
+    format, span, depth = weight.quantization, thread_columns(weight), weight.shape[1]
+    return {
+        **{"x": x, "x_type": spec.type(x, Tensor), "format": format, "bits": format.bits if format else 16},
+        **{"span": span, "parts": range(0, depth, 4 * spec.schedule.warps * span), "whole": power_of_two(depth)},
+    }
+
+
 def gemm(spec: Spec, rows: int, target: Gpu) -> list[Program]:
+    if spec.schedule.algorithm == "skinny":
+        values = _matmul_values(spec) | _fragment_values(spec)
+        return [
+            program_of(
+                spec,
+                [ceil_div(spec.schedule.few or rows, spec.schedule.m), values["tiles"], 1],
+                {},
+                halved=False,
+                **values,
+            )
+        ]
     schedule, arithmetic, (x, name) = spec.schedule, expect(spec.anchor.op, Product).arithmetic, spec.anchor.inputs[:2]
     x_type, weight, halved = spec.type(x, Tensor), spec.type(name, Weight), schedule.n > 128
     values, (height, depth) = _matmul_values(spec, 1 + halved), weight.shape
@@ -56,6 +78,8 @@ def gemm(spec: Spec, rows: int, target: Gpu) -> list[Program]:
     pointers = (
         {"scratch": str(x_type.dtype)} if arithmetic == "expand" else {"x_scales": "f32"} if arithmetic == "fp8" else {}
     )
+    pointers |= {f"{name}_start": "u8"} if schedule.prefetch else {}
+    values["row_bytes"] = weight.parts[""].bytes // height
     programs = ceil_div(rows, schedule.m) * values["tiles"]
     grid = [min(programs, schedule.resident * target.multiprocessors or programs), 1, 1]
     band = (2048 if depth * ITEM_BYTES[x_type.dtype] <= 8192 else 1024) // schedule.m
@@ -68,19 +92,20 @@ def gemm(spec: Spec, rows: int, target: Gpu) -> list[Program]:
         "halved": halved,
     }
     product = program_of(spec, grid, maps, "gemm", pointers, **about, **values)
+    if schedule.few:
+        other = replace(skinny_schedule(weight), few=schedule.few)
+        return [*gemm(replace(spec, kernel=replace(spec.kernel, schedule=other)), rows, target), product]
     return [_expansion(name, weight, x_type.dtype, values), product] if arithmetic == "expand" else [product]
 
 
 def banked_gemm(spec: Spec, rows: int, banks: BankView) -> list[Program]:
-    schedule, (x, name), values = (
-        spec.schedule,
-        spec.anchor.inputs[:2],
-        _matmul_values(spec, 1 + (spec.schedule.n > 128)),
-    )
+    schedule, name = spec.schedule, spec.anchor.inputs[1]
+    values = _matmul_values(spec, 1 + (schedule.n > 128))
     weight, picks = spec.type(name, Weight), rows * banks.slots
-    values |= {"x": x, "x_type": spec.type(x, Tensor), "right": name, "decodes": bool(weight.quantization)}
+    values |= {"right": name, "decodes": bool(weight.quantization)} | _fragment_values(spec)
     values |= {"halved": schedule.n > 128, "lists": power_of_two(banks.count), "capacity": rows}
-    maps = {} if weight.quantization else {name: ([schedule.n, schedule.k], [*weight.shape, weight.shape[1]])}
+    mapped = schedule.algorithm == "gemm" and not weight.quantization
+    maps = {} if not mapped else {name: ([schedule.n, schedule.k], [*weight.shape, weight.shape[1]])}
     tiles = min(picks, picks // schedule.m + banks.count, banks.count * ceil_div(rows, schedule.m))
     grid = [tiles * banks.height // schedule.n, 1, 1]
     if not banks.choices:

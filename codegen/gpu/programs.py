@@ -42,7 +42,7 @@ def render(spec: Spec, rows: int, target: Gpu) -> list[Program]:
             return [_rows(spec, rows)]
         case "gemv":
             return [gemv(spec)]
-        case "gemm":
+        case "gemm" | "skinny":
             return banked_gemm(spec, rows, banks) if (banks := BankView.of(spec)) else gemm(spec, rows, target)
         case "delta_rule":
             return delta(spec, rows, target)
@@ -50,7 +50,7 @@ def render(spec: Spec, rows: int, target: Gpu) -> list[Program]:
             return []
         case "route":
             return [_route(spec, rows)]
-        case "latent_attention":
+        case "latent_attention" | "pipelined_attention":
             return latent_attention(spec, rows, target)
         case algorithm if algorithm in RENDERERS:
             return RENDERERS[algorithm](spec, rows)

@@ -7,6 +7,8 @@ Algorithm = Literal[
     "rows",
     "gemv",
     "gemm",
+    "skinny",
+    "pipelined_attention",
     "split_attention",
     "flash_attention",
     "latent_attention",
@@ -33,7 +35,8 @@ class Schedule:
     splits: int = 0  # the most parts that a context is cut into
     resident: int = 0  # programs on each multiprocessor that loop over the tiles; 0 gives each tile its own
     block_scaled: int = 0  # 1 if a matrix unit takes the codes of an MXFP4 weight as they are stored
-    prefetch: int = 0  # KiB by which a CPU requests weights ahead of their use
+    few: int = 0  # a step with at most this many rows runs a skinny product instead
+    prefetch: int = 0  # KiB of weights that a thread or a program requests ahead of their use
 
     def __str__(self) -> str:
         numbers = ((item.name, getattr(self, item.name)) for item in fields(self)[1:])
