@@ -32,12 +32,9 @@ def _gemv(problem: Matmul, held: Schedule) -> list[Schedule]:
 def _gemm(problem: Matmul, target: Gpu) -> list[Schedule]:
     item = problem.item
     if problem.decodes:
-        tiles = ((16, 1024, 3), (32, 512, 3), (32, 512, 5), (64, 256, 4), (64, 512, 3), (128, 256, 3))
-        m = max(16, min(problem.rows, 128))
-        return [
-            Schedule("gemm", m, n, k // item, 4, stages, few=schedule_for(problem, target).few)
-            for n, k, stages in tiles
-        ]
+        tiles = ((32, 512, 4, 3), (32, 512, 8, 3), (64, 256, 4, 3), (64, 512, 4, 3), (64, 512, 8, 3), (128, 256, 8, 3))
+        held = schedule_for(problem, target)
+        return [replace(held, n=n, k=k // item, warps=warps, stages=stages) for n, k, warps, stages in tiles]
     if problem.rows <= MAX_SEQUENCES:
         shapes = ((16, 512, 5), (32, 256, 8), (32, 512, 4), (64, 128, 6), (64, 256, 3), (64, 256, 6), (128, 128, 4))
         held = schedule_for(problem, target)

@@ -19,6 +19,7 @@ def _matmul_values(spec: Spec, parts: int = 1) -> dict[str, Any]:
     name = spec.anchor.inputs[1]
     weight, (branches, tiles) = spec.type(name, Weight), branches_of(spec, parts)
     values = {"weight": name, "height": weight.shape[0], "depth": weight.shape[1], "branches": branches, "tiles": tiles}
+    values["format"] = weight.quantization
     return values | {"weight_tile": partial(weight_tile, name, weight), "banks": BankView.of(spec)}
 
 
@@ -31,7 +32,7 @@ def gemv(spec: Spec) -> Program:
     grid = [values["tiles"], 1, 1]
     if not weight.quantization:
         return program_of(spec, grid, {}, chunk=threads * span, weight_stride=weight.offset(1, 0), **values)
-    values |= {"format": weight.quantization, "integer": expect(spec.anchor.op, Product).arithmetic == "int8"}
+    values |= {"integer": expect(spec.anchor.op, Product).arithmetic == "int8"}
     return program_of(
         spec, grid, {}, "quantized_gemv", threads=threads, span=span, padded=round_up(depth, 32), **values
     )
@@ -50,7 +51,7 @@ def _fragment_values(spec: Spec) -> dict[str, Any]:
     x, weight = spec.anchor.inputs[0], spec.type(spec.anchor.inputs[1], Weight)
     format, span, depth = weight.quantization, thread_columns(weight), weight.shape[1]
     return {
-        **{"x": x, "x_type": spec.type(x, Tensor), "format": format, "bits": format.bits if format else 16},
+        **{"x": x, "x_type": spec.type(x, Tensor), "bits": format.bits if format else 16},
         **{"span": span, "parts": range(0, depth, 4 * spec.schedule.warps * span), "whole": power_of_two(depth)},
     }
 
@@ -71,8 +72,9 @@ def gemm(spec: Spec, rows: int, target: Gpu) -> list[Program]:
     x_type, weight, halved = spec.type(x, Tensor), spec.type(name, Weight), schedule.n > 128
     values, (height, depth) = _matmul_values(spec, 1 + halved), weight.shape
     decodes, right = bool(weight.quantization) and arithmetic == "float", "scratch" if arithmetic == "expand" else name
-    maps = {x: ([schedule.m, schedule.k], [rows, depth, x_type.stride])}
+    maps = {}
     if not decodes:
+        maps[x] = ([schedule.m, schedule.k], [rows, depth, x_type.stride])
         stride = round_up(depth, 32) if weight.quantization else weight.offset(1, 0)
         maps[right] = ([schedule.n, schedule.k], [height, depth, stride])
     pointers = (

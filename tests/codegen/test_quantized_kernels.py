@@ -93,6 +93,8 @@ def check(model, source, tolerance=0.03):
     ids = tiny.tokens(70)
     expected = evaluate(source, ids)
     assert tiny.error(model.logits(ids, [9, 69]), expected[[9, 69]]) < tolerance
+    for count in (11, 40):
+        assert tiny.error(model.logits(ids[:count]), expected[:count]) < tolerance
     assert tiny.error(model.logits(ids[:7], [6], stepwise=True), expected[6:7]) < tolerance
 
 
