@@ -22,7 +22,7 @@ from tscompile.frontend import PathLike, Source, read_source
 from tscompile.ir import storage
 from tscompile.ir.constants import Constant, Literal, Share
 from tscompile.ir.graph import Graph, MemoryPlan
-from tscompile.ir.ops import Add, Gather, Norm, Route, expect
+from tscompile.ir.ops import Add, Gather, Norm, Product, Route, expect
 from tscompile.ir.printer import show
 from tscompile.ir.shares import for_rank
 from tscompile.ir.types import Weight
@@ -138,7 +138,9 @@ def _fill(graph: Graph, name: str, suffix: str, seed: int) -> Fill:
         # A token's embedding must outweigh what layers add, or every token ends up alike and takes the same experts.
         if all(isinstance(node.op, Gather) for node in graph.readers[name]):
             deviation = 1
-        elif any(isinstance(node.op, Add) for node in graph.readers[reader.outputs[0]]):
+        elif isinstance(reader.op, Product) and any(
+            isinstance(node.op, Add) for node in graph.readers[reader.outputs[0]]
+        ):
             deviation /= 8
     for later in graph.readers[reader.outputs[0]]:
         if isinstance(later.op, Route) and later.op.named and later.inputs[1] == reader.outputs[0]:

@@ -14,6 +14,7 @@ from tokenizers import Tokenizer, models, processors
 
 from tscompile import BuildError
 from tscompile.checkpoint.config import Config
+from tscompile.checkpoint.conversion import KIMI_SPLIT
 from tscompile.checkpoint.text import read_text
 from tscompile.verify import SAMPLE
 
@@ -94,6 +95,13 @@ def test_tiktoken(tmp_path):
         expected = tiktoken.Encoding("t", pat_str=split, mergeable_ranks=ranks, special_tokens={"<|end|>": 266})
         assert encode(tmp_path, family, TEXT + "<|end|>") == expected.encode(TEXT + "<|end|>", allowed_special="all")
     assert read(tmp_path).eos_ids == [266]
+    (tmp_path / "tokenizer.model").rename(tmp_path / "tiktoken.model")
+    write(tmp_path, tokenizer_config={"auto_map": {"AutoTokenizer": ["tokenization_kimi.TikTokenTokenizer", None]}})
+    expected, text = (
+        tiktoken.Encoding("k", pat_str=KIMI_SPLIT, mergeable_ranks=ranks, special_tokens={}),
+        f"a t你the {TEXT}",
+    )
+    assert encode(tmp_path, "kimi_k25", text) == expected.encode(text)
     write(tmp_path, tokenizer_config={"auto_map": {"AutoTokenizer": ["own.Tokenizer", None]}})
     with pytest.raises(BuildError, match="own code is never run"):
         read(tmp_path)
