@@ -93,6 +93,8 @@ def load_reference(location: Location, dtype: torch.dtype) -> Any:
     has_usual_name = location.weights in [folder / name for name in MODEL_FILES]
     if relative := RELATIVES.get(settings.get("model_type")):
         values = {name: value for name, value in settings.values.items() if name not in ("model_type", "auto_map")}
+        if "rotary_dim" in values:  # which older releases of transformers ignore
+            values.setdefault("partial_rotary_factor", values["rotary_dim"] / values.get("head_dim", 128))
         config = transformers.AutoConfig.for_model(relative, **values)
     elif isinstance(tensors, Safetensors) and has_usual_name and not tensors.renamed:
         return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, trust_remote_code=False)
