@@ -1,10 +1,11 @@
 """The tensors of a checkpoint. Opening one reads only the headers."""
 
+import math
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -18,6 +19,7 @@ from tscompile.ir.types import DType, Weight
 SINGLE, INDEX_SUFFIX = "model.safetensors", ".index.json"
 DTYPES: dict[str, DType] = {"BF16": "bf16", "F16": "f16", "F32": "f32"}
 WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+|_orig_mod\.")  # left by DataParallel and torch.compile
+SHARED_VALUES = 1 << 26  # read through one mapping before it is dropped
 
 Header = tuple[str, tuple[int, ...]]  # the dtype, as safetensors spells it, and the shape
 
@@ -119,6 +121,8 @@ class Safetensors(TensorFiles):
             index = path / (SINGLE + INDEX_SUFFIX)
             path = index if index.exists() and not (path / SINGLE).exists() else path / SINGLE
         super().__init__(path)
+        self._kept: dict[Path, Any] = {}
+        self._kept_values = 0
 
     def _list(self, path: Path) -> dict[str, Header]:
         with _open(path) as file:
@@ -126,10 +130,19 @@ class Safetensors(TensorFiles):
             return {key: (part.get_dtype(), tuple(part.get_shape())) for key, part in slices.items()}
 
     def _read(self, path: Path, key: str) -> torch.Tensor:
-        """Each read has its own mapping of the file, so memory is given back as soon as the tensor is dropped."""
-        with _open(path) as file:
-            tensor: torch.Tensor = file.get_tensor(key)
-        return tensor
+        """A large tensor has its own mapping of the file, so memory is given back as soon as it is dropped.
+
+        Opening a file parses its header, which may list thousands of experts, so small tensors share one for a while.
+        """
+        values = math.prod(self._headers[WRAPPERS.sub("", key)][1])
+        if values > SHARED_VALUES // 16:
+            with _open(path) as file:
+                return cast(torch.Tensor, file.get_tensor(key))
+        if self._kept_values > SHARED_VALUES:
+            self._kept, self._kept_values = {}, 0
+        file = self._kept[path] = self._kept.get(path) or _open(path)
+        self._kept_values += values
+        return cast(torch.Tensor, file.get_tensor(key).clone())
 
 
 class Derived(Tensors):
