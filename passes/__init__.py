@@ -18,6 +18,7 @@ from tscompile.passes.outputs import narrow_to_outputs
 from tscompile.passes.rope import pair_rope, tabulate_rope
 from tscompile.passes.schedule import choose_schedules
 from tscompile.passes.single import mix_in_products, repeat_norms
+from tscompile.passes.sparse import sparsify
 from tscompile.passes.states import page_states
 from tscompile.passes.weight_layout import lay_out_weights
 from tscompile.targets import Provider, Target
@@ -26,7 +27,9 @@ Pass = Callable[[Graph], Graph]
 Observer = Callable[[str, Graph], None]
 
 
-def target_passes(target: Target, kv_ranges: Ranges | None = None, sharding: Pass | None = None) -> list[Pass]:
+def target_passes(
+    target: Target, kv_ranges: Ranges | None = None, sharding: Pass | None = None, budget: int | None = None
+) -> list[Pass]:
     """These fix the weights and the KV cache, which all buckets share."""
     return [
         *[partial(halve_weights, target=target)] * isinstance(target, Provider),
@@ -36,6 +39,7 @@ def target_passes(target: Target, kv_ranges: Ranges | None = None, sharding: Pas
         partial(page_latents, target=target, quantized_cache=kv_ranges is not None),
         merge_linears,
         partial(page_kv, target=target, ranges=kv_ranges),
+        *([partial(sparsify, target=target, budget=budget)] if budget else []),
         page_states,
         partial(page_compressed, target=target, quantized_cache=kv_ranges is not None),
         partial(lay_out_weights, target=target),

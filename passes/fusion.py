@@ -6,7 +6,7 @@ from tscompile.errors import BuildError
 from tscompile.ir import ops
 from tscompile.ir.graph import Builder, Graph, Kernel, Node
 from tscompile.ir.parallel import Lookup
-from tscompile.ir.types import Hidden, Ring, State, Tensor
+from tscompile.ir.types import Cache, Ring, State, Tensor
 
 # These need only a tile's own columns, so they can follow whatever computes the tile.
 FOLLOWERS = (ops.Elementwise, ops.Unzip, ops.Rotate, ops.CacheWrite)
@@ -131,7 +131,7 @@ def fuse(graph: Graph, tokens: int, depth: int | None) -> Graph:
             for node in group.nodes
             for name in node.outputs
             if name == graph.result
-            or isinstance(graph.types[name], State | Ring | Hidden)
+            or isinstance(graph.types[name], State | Ring | Cache)
             or any(fuser.home[reader.outputs[0]] is not group for reader in graph.readers[name])
         )
         builder.nodes.append(Node(Kernel(tuple(group.nodes)), tuple(read), tuple(written)))

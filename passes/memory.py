@@ -7,6 +7,7 @@ from tscompile.ir.graph import Graph, Kernel, MemoryPlan, Node
 from tscompile.ir.ops import Banked, LatentAttention, PagedAttention, Product, expect
 from tscompile.ir.recurrent import GatedDelta
 from tscompile.ir.schedule import Schedule
+from tscompile.ir.sparse import BudgetedAttention
 from tscompile.ir.streams import HyperConnection
 from tscompile.ir.types import ITEM_BYTES, Cache, Ring, State, Tensor, Type, Weight, round_up
 from tscompile.passes.operations import STATISTICS, operation_scratch
@@ -59,7 +60,11 @@ def scratch_bytes(types: dict[str, Type], kernel: Kernel, tokens: int) -> int:
     x = expect(types[inputs[0]], Tensor)
     if isinstance(op, PagedAttention | LatentAttention):
         cache = next(kind for name in inputs if isinstance(kind := types[name], Cache))
-        return 4 * tokens * (x.width // cache.head_dim) * kernel.schedule.splits * partial_width(cache)
+        heads, splits = x.width // cache.head_dim, kernel.schedule.splits
+        choices = (
+            choice_words(op, cache, heads // cache.heads)[1] if splits and isinstance(op, BudgetedAttention) else 0
+        )
+        return 4 * tokens * (heads * splits * partial_width(cache) + cache.heads * choices)
     if isinstance(op, GatedDelta):
         return tokens * ITEM_BYTES[x.dtype] * chunk_row(op.state, kernel.schedule.n)["width"]
     if isinstance(op, Compressed | HyperConnection):
@@ -74,6 +79,12 @@ def scratch_bytes(types: dict[str, Type], kernel: Kernel, tokens: int) -> int:
     if arithmetic == "int8" and kernel.schedule.algorithm == "gemm":
         return 4 * round_up(row_limit(x.rows, tokens), kernel.schedule.m) * rounded_row_words(weight)
     return 0
+
+
+def choice_words(op: BudgetedAttention, cache: Cache, group: int) -> tuple[int, int]:
+    """For one token and KV head on a GPU: the words of its queries as bytes, and of those and its chosen pages."""
+    staged = group * power_of_two(cache.depth) // 4
+    return staged, round_up(staged + op.pages, 16)
 
 
 def partial_width(cache: Cache) -> int:

@@ -29,6 +29,7 @@ from tscompile.ir.types import Weight
 from tscompile.ir.weights import Reader, packed
 from tscompile.parallel import Parallel
 from tscompile.passes.half import refusal
+from tscompile.passes.sparse import check_budget
 from tscompile.progress import bar
 from tscompile.quant.options import Lossy, Prepared
 from tscompile.quant.store import Store
@@ -92,7 +93,7 @@ class Compilation:
         self.backend = _backend(target, source)
         if observe := _dumper(dump, 0):
             observe("model", model.graph)
-        self._passes = passes.target_passes(target, model.kv_ranges, model.sharding)
+        self._passes = passes.target_passes(target, model.kv_ranges, model.sharding, model.attention_budget)
         self.graph = passes.run(model.graph, self._passes, observe)
         self.draft = draft and DraftCompilation(draft, self.graph, target)
         self.buckets: list[Bucket] = []
@@ -284,6 +285,7 @@ def build(
     calibration: PathLike | None = None,
     calibrate: bool = True,
     draft: PathLike | None = None,
+    sparse_attention: int | None = None,
     tp: int = 1,
     expert_loads: PathLike | None = None,
     max_context: int | None = None,
@@ -309,6 +311,8 @@ def build(
             if draft not in (None, NO_DRAFT):
                 raise refusal(target, "a draft model", "Leave out --draft.")
             draft = NO_DRAFT
+    if sparse_attention is not None:
+        check_budget(sparse_attention, chosen, {"--kv-dtype": kv_dtype, "--tp": parallel.ranks})
     measured = catalogue.read_schedules(Path(schedules)) if schedules else {}
     path = _check_output(Path(output)) if output else None
     source = read_source(model, max_context, random_weights, head=draft is None, **reading)
@@ -323,6 +327,9 @@ def build(
             if drafter:
                 prepared, second = with_draft(prepared, drafter, lossy, draft_store, progress)
                 options["draft"] = drafter.info["name"]
+            if sparse_attention:
+                prepared = replace(prepared, attention_budget=sparse_attention)
+                options["sparse_attention"] = sparse_attention
             for target in chosen:
                 if isinstance(target, Gpu):
                     target = replace(target, schedules=target.schedules | measured)

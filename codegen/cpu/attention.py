@@ -9,10 +9,12 @@ from collections.abc import Sequence
 
 from tscompile.codegen.cpu import tir, vectors
 from tscompile.codegen.cpu.rows import Context, page_offset
+from tscompile.codegen.cpu.sparse import Chooser
 from tscompile.codegen.cpu.tir import Expr, Memory, Variable, index, let, splat
 from tscompile.codegen.cpu.vectors import Place
 from tscompile.codegen.tiles import LOG2_E
 from tscompile.ir.ops import PagedAttention, expect
+from tscompile.ir.sparse import BudgetedAttention
 from tscompile.ir.types import Cache, Tensor, ceil_div, round_up
 from tscompile.passes.memory import partial_width
 from tscompile.passes.schedule import register_rows
@@ -25,6 +27,8 @@ class PageWalk(ABC):
     """Deals tiles out to threads, takes each through its pages, and merges the splits of a context."""
 
     window: int | None = None
+    chooser: Chooser | None = None
+    _sequence_tokens: Expr
     steps: Sequence[Memory] = ()
     sums: Memory  # [row, depth]
     peaks: Memory
@@ -66,9 +70,21 @@ class PageWalk(ABC):
         first = tir.maximum(position - self.window + 1, 0) // cache.page if self.window else index(0)
         last = let((position + tokens - 1) // cache.page)
         page = Variable(first + tir.remainder(split + head, splits))
+        if chooser := self.chooser:  # the chosen pages are walked as a short sequence, whose last page is the token's
+            skipped = Variable(index(0))  # not a select, which TVM would take minutes to simplify in each address
+            with tir.when(self._sequence_tokens == 1), tir.when(last >= chooser.op.pages):
+                chooser.choose(first_row, head, pages, last, let(page.value), splits)
+                skipped.set(last - (chooser.op.pages - 1))
+            position, last = Variable(position - skipped.value * cache.page).value, Variable(last - skipped.value).value
 
         def start_of(number: Expr) -> Expr:
-            stored = self.context.memory["pages"].integer(pages + tir.minimum(number, last))
+            number = tir.minimum(number, last)
+            if chooser:
+                cell = Variable(number)
+                with tir.when(skipped.value > 0):
+                    cell.set(chooser.chosen.load(cell.value))
+                number = cell.value
+            stored = self.context.memory["pages"].integer(pages + number)
             return let(page_offset(self.spec, cache, stored) + head * cache.head_size)
 
         with tir.repeat_while(page.value <= last):
@@ -122,10 +138,13 @@ class PageWalk(ABC):
         most = max(1, self.spec.schedule.splits)
         splits = let(tir.select(tir.remainder(heads, team.threads) == 0, index(1), tir.minimum(team.threads, most)))
         team.wait()
+        if self.chooser:
+            self.chooser.sketch_filled_pages()
         item = Variable(index(0))  # dealt out in turn, since later tiles of a prompt cost more
         with tir.loop(memory["count"].integer(0)) as sequence:
             fields = range(len(SEQUENCE_FIELDS))
             first_row, count, end, pages = (memory["sequences"].integer(sequence * len(fields) + at) for at in fields)
+            self._sequence_tokens = count
             tiles = let((count + self.tile_tokens - 1) // self.tile_tokens)
             with tir.loop(heads) as head, tir.loop(tiles) as tile, tir.loop(splits) as split:
                 with tir.when(tir.remainder(item.value, team.threads) == team.thread):
@@ -145,7 +164,7 @@ class _Attention(PageWalk):
         super().__init__(context, cache := spec.type(node.inputs[1], Cache))
         self.op, lanes = expect(node.op, PagedAttention), self.target.lanes
         self.q, self.keys, self.values, *self.steps = map(context.memory.__getitem__, node.inputs)
-        self.window = self.op.window
+        self.window, self.chooser = self.op.window, Chooser(context) if isinstance(self.op, BudgetedAttention) else None
         self.block = ceil_div(spec.schedule.m, ceil_div(spec.schedule.m, register_rows(self.target)))
         rows, operand = round_up(spec.schedule.m, self.block), cache.arithmetic
         self.queries = Memory.on_stack(rows * cache.depth, operand)
@@ -193,7 +212,7 @@ class _Attention(PageWalk):
             live = let(tir.minimum(rows - first, self.block))
 
             def product(count: int, left: Place, right: Place, depth: int, ahead: Place) -> list[Expr]:
-                wanted = ahead if count < self.block or self.spec.schedule.splits else None
+                wanted = ahead
                 return vectors.panel_product(self.target, count, left, right, layout, depth, wanted)
 
             def score(count: int) -> None:

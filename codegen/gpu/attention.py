@@ -3,13 +3,15 @@
 from dataclasses import replace
 from typing import Any
 
+from tscompile.codegen.backend import parameter_dtypes
 from tscompile.codegen.gpu.chains import TRITON_DTYPES
-from tscompile.codegen.gpu.rendering import Maps, Program, program_of, source_of
+from tscompile.codegen.gpu.rendering import POINTERS, Maps, Program, program_of, source_of
 from tscompile.codegen.spec import Spec
 from tscompile.codegen.tiles import LOG2_E
 from tscompile.ir.ops import LatentAttention, PagedAttention, StepAttention, expect
+from tscompile.ir.sparse import BudgetedAttention, Sketch
 from tscompile.ir.types import ITEM_BYTES, Cache, Panels, Tensor
-from tscompile.passes.memory import partial_width
+from tscompile.passes.memory import choice_words, partial_width
 from tscompile.passes.problems import power_of_two
 from tscompile.targets import MAX_SEQUENCES, Gpu
 from tsrun.step import COUNTS, SEQUENCE_FIELDS
@@ -54,14 +56,28 @@ def _split(spec: Spec, rows: int, programs: int, maps: Maps, shared: dict[str, A
     return [split, Program("combine", source, signature, warps, 1, "", grid)]
 
 
+def _choose_pages(spec: Spec, rows: int, op: BudgetedAttention, shared: dict[str, Any]) -> Program:
+    """Adds to `shared` where in the scratch space attention finds the choice: after its own partial results."""
+    kind, group, width = shared["cache"], shared["group"], shared["width"]
+    staged, table = choice_words(op, kind, group)
+    shared |= {"op": op, "staged_words": staged, "table_words": table}
+    shared["tables"] = rows * kind.heads * group * spec.schedule.splits * partial_width(kind)
+    values = {"sketches": spec.anchor.outputs[1], "sketch": Sketch(kind), "page_words": spec.page_bytes // 4}
+    values |= {"members": power_of_two(group), "batch": max(1, 512 // width)}
+    signature = {name: POINTERS[dtype] for name, dtype in parameter_dtypes(spec).items()}
+    source = source_of("choose_pages", "choose_pages", signature, schedule=spec.schedule, **shared, **values)
+    return Program("choose_pages", source, signature, 8, 1, "", [kind.heads, op.groups, min(rows, 4)])
+
+
 def attention(spec: Spec, rows: int) -> list[Program]:
     schedule, op, (_, keys, values, *steps) = spec.schedule, expect(spec.anchor.op, PagedAttention), spec.anchor.inputs
     shared = _attention_values(spec, rows, kind := spec.type(keys, Cache), op.scale)
     shared |= {"keys": keys, "values": values, "steps": steps, "window": op.window}
+    first = [_choose_pages(spec, rows, op, shared)] if isinstance(op, BudgetedAttention) else []
     if schedule.splits:
-        return _split(spec, rows, schedule.splits if rows == 1 else max(rows, 4 * schedule.splits), {}, shared)
+        return first + _split(spec, rows, schedule.splits if rows == 1 else max(rows, 4 * schedule.splits), {}, shared)
     pages = ([schedule.n, shared["width"]], [ENDLESS, kind.depth, kind.depth])
-    return [program_of(spec, [kind.heads, shared["most_tiles"], 1], {keys: pages, values: pages}, **shared)]
+    return [*first, program_of(spec, [kind.heads, shared["most_tiles"], 1], {keys: pages, values: pages}, **shared)]
 
 
 def latent_attention(spec: Spec, rows: int, target: Gpu) -> list[Program]:

@@ -25,6 +25,9 @@ def build(
     draft: Annotated[str | None, Option(help="A small model or trained head that guesses tokens, or none.")] = None,
     tp: Annotated[int | None, Option(help="Split the model among this many GPUs, or CPU processes.")] = None,
     expert_loads: Annotated[Path | None, Option(help="With --tp: a file from `tscompile profile`.")] = None,
+    sparse_attention: Annotated[
+        int | None, Option(help="Lossy: the most tokens of history that decoding reads.")
+    ] = None,
     max_context: Annotated[int | None, Option(help="The most tokens in a sequence. Default: the model's.")] = None,
     fusion_depth: Annotated[int | None, Option(help="The most operations to fuse in a row; 0 is none.")] = None,
     random_weights: Annotated[bool, Option("--random-weights", help="For benchmarks; needs only config.json.")] = False,
@@ -62,6 +65,7 @@ def build(
         output,
         targets=target or ["host"],
         draft=draft,
+        sparse_attention=sparse_attention,
         max_context=max_context,
         fusion_depth=fusion_depth,
         random_weights=random_weights,

@@ -7,6 +7,8 @@ import torch
 from torch.nn import functional
 
 from tscompile.ir import ops
+from tscompile.ir.sparse import MIDDLE_CODE, BudgetedAttention
+from tscompile.ir.types import Cache
 from tsrun.step import SEQUENCE_FIELDS, Step
 
 
@@ -30,6 +32,33 @@ def attend(
         heads = functional.scaled_dot_product_attention(query, key, value, visible, scale=scale, enable_gqa=True)
         results.append(heads[0].transpose(0, 1).flatten(1))
     return torch.cat(results)
+
+
+def _chosen_pages(op: BudgetedAttention, queries: torch.Tensor, pages: torch.Tensor) -> list[int]:
+    """The best of each group, for queries [queries, size] and all but the recent pages [pages, tokens, size]."""
+    mean = pages.mean(1, keepdim=True)
+    steps = (pages - mean).abs().amax(2, keepdim=True) / 2 + 1e-30
+    sketched = mean + (((pages - mean) / steps + 2).floor().clamp(0, 3) - MIDDLE_CODE) * steps
+    scores = (sketched @ queries.T).amax((1, 2))
+    return [first + op.groups * int(scores[first :: op.groups].argmax()) for first in range(1, op.groups + 1)]
+
+
+def attend_sparsely(
+    op: BudgetedAttention, cache: Cache, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, step: Step
+) -> torch.Tensor:
+    size, page = cache.head_dim, step.page_tokens
+    result = attend(q, k, v, step, size, op.scale, None)
+    for rows, slots, age in sequences(step):
+        if len(age) == 1 and (last := (len(slots) - 1) // page) >= op.pages:
+            recent, numbers = last - op.recent + 1, torch.arange(len(slots)) // page
+            for head, queries in enumerate(q[rows].view(cache.heads, -1, size)):
+                keys, values = (part[slots, head * size : (head + 1) * size] for part in (k, v))
+                chosen = torch.tensor([0, *_chosen_pages(op, queries, keys[: recent * page].view(recent, page, size))])
+                read = torch.isin(numbers, chosen) | (numbers >= recent)
+                result[rows].view(cache.heads, -1, size)[head] = (queries @ keys[read].T * op.scale).softmax(
+                    1
+                ) @ values[read]
+    return result
 
 
 def joined(heads: int, *parts: torch.Tensor) -> torch.Tensor:

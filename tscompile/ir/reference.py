@@ -10,6 +10,7 @@ from tscompile.ir import ops
 from tscompile.ir.attention_reference import (
     attend,
     attend_in_full,
+    attend_sparsely,
     before_step,
     continue_attention,
     joined,
@@ -23,6 +24,7 @@ from tscompile.ir.graph import INPUTS, Graph, Node
 from tscompile.ir.parallel import Lookup
 from tscompile.ir.recurrent import GatedDelta
 from tscompile.ir.recurrent_reference import gated_delta
+from tscompile.ir.sparse import BudgetedAttention
 from tscompile.ir.streams import HyperConnection
 from tscompile.ir.streams_reference import hyper_connection
 from tscompile.ir.types import Cache, Weight
@@ -164,6 +166,8 @@ class Evaluator:
             case ops.Attention(head_dim, scale, window):
                 k, v = (self._remember(f"{node.outputs[0]}.{index}", rest[index], step) for index in range(2))
                 return attend(x, k, v, step, head_dim, scale, window)
+            case BudgetedAttention():
+                return attend_sparsely(op, self.graph.type(node.inputs[1], Cache), x, rest[0], rest[1], step), x[:0]
             case ops.PagedAttention(scale, window):
                 head_dim = self.graph.type(node.inputs[1], Cache).head_dim
                 return attend(x, rest[0], rest[1], step, head_dim, scale, window)

@@ -34,6 +34,7 @@ class Prepared:
     kv_ranges: Ranges | None
     calibrated: bool
     sharding: Callable[..., Graph] | None = None
+    attention_budget: int | None = None
 
 
 def _no_data(name: str) -> NoReturn:
