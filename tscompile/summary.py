@@ -43,6 +43,10 @@ def as_text(summary: dict[str, Any]) -> str:
     ]
     if ranks := summary["options"].get("tp"):
         lines.append(f"{ranks} ranks; the sizes below are for each")
+    if draft := summary["options"].get("draft"):
+        lines.append(f"drafts with {draft}")
+    if budget := summary["options"].get("sparse_attention"):
+        lines.append(f"sparse attention over {budget:,} tokens")
     for role, source in summary.get("sources", {}).items():
         place = " at ".join(filter(None, (source["repository"], source["revision"]))) or "a folder"
         lines.append(f"{role} from {place}, licence {source['licence'] or 'not declared'}")
