@@ -147,6 +147,7 @@ def test_refusals(checkpoint, tmp_path):
         ("tests/fixtures/quantized/awq", {}, r"without quantized weights, and '.*q_proj.weight' is int4"),
         (checkpoint("qwen3_moe"), {}, "without a mixture of experts"),
         (checkpoint("deepseek_v3"), {}, "without latent attention"),
+        (checkpoint("qwen3_5"), {}, "without a gated delta net"),
         (scaled(tmp_path / "large", "qwen3", {"1.mlp.down_proj": 1e4}), {}, "down_proj.weight' has values too large"),
     ):
         with pytest.raises(BuildError, match=cause):

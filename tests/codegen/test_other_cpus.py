@@ -9,9 +9,11 @@ import time
 import zipfile
 from dataclasses import replace
 
+import deepseek_v4
 import numpy as np
 import pytest
 import tiny
+import torch
 from elftools.elf.elffile import ELFFile
 from typer.testing import CliRunner
 
@@ -71,13 +73,24 @@ def test_machine_code_is_read_and_run(small, artifact, tmp_path, target):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("target", INSTRUCTIONS)
-@pytest.mark.parametrize("name", tiny.MODELS)
-def test_every_family(checkpoint, load, name, target):
-    model, ids = load(checkpoint(name), target, max_context=256), tiny.tokens(140)
-    expected, limit = reference_logits(checkpoint(name), ids), 2e-2 if target == "aarch64-bf16" else 6e-3
+@pytest.mark.parametrize("name", [*tiny.MODELS, "deepseek_v4"])
+def test_every_family(checkpoint, load, tmp_path, name, target):
+    folder = checkpoint(name) if name in tiny.MODELS else deepseek_v4.save(tmp_path)
+    model, ids = load(folder, target, max_context=256), tiny.tokens(140)
+    expected, limit = reference_logits(folder, ids), 2e-2 if target == "aarch64-bf16" else 6e-3
     assert tiny.error(model.logits(ids, [3, 139]), expected[[3, 139]]) < limit
     assert tiny.error(model.logits(ids[:20]), expected[:20]) < limit
     assert tiny.error(model.logits(ids, [127, 128], stepwise=True), expected[127:129]) < limit
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", ["kunpeng920", "loongson-3a6000", "xuantie"])
+def test_quantized_experts_agree_with_x86(checkpoint, load, target):
+    folder, ids = checkpoint("qwen3_moe"), tiny.tokens(20)
+    model, native = (load(folder, name, **INT8 | {"quant": "int4"}) for name in (target, "x86-64-avx2"))
+    for stepwise in (False, True):
+        found, expected = (one.logits(ids, stepwise=stepwise) for one in (model, native))
+        assert tiny.error(found, torch.from_numpy(expected)) < 0.01
 
 
 @pytest.mark.slow
