@@ -6,7 +6,8 @@ from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
-from tscompile.driver import Compilation, choose_targets
+from tscompile.compilation import Compilation
+from tscompile.driver import choose_targets
 from tscompile.frontend import PathLike, read_source
 from tscompile.ir.types import Weight
 from tscompile.parallel import Parallel

@@ -17,8 +17,9 @@ from pathlib import Path
 from typing import Any
 
 from tscompile import targets
+from tscompile.assembly import write_artifact
 from tscompile.codegen.cache import replacing
-from tscompile.driver import Compilation, write_artifact
+from tscompile.compilation import Compilation
 from tscompile.errors import BuildError
 from tscompile.frontend import PathLike, read_source
 from tscompile.ir.graph import Graph

@@ -12,8 +12,8 @@ import triton
 
 import tscompile
 import tsrun
-from tscompile import driver
 from tscompile.targets import TARGETS, host
+from tscompile.writer import ArtifactWriter
 from tsrun.artifact import Artifact
 
 
@@ -51,7 +51,7 @@ def test_a_failed_build_leaves_the_earlier_artifact(checkpoint, tmp_path, monkey
         raise OSError(28, "No space left on device")
 
     (output := tmp_path / "m.tsa").write_bytes(b"earlier")
-    monkeypatch.setattr(driver.ArtifactWriter, "finish", fail)
+    monkeypatch.setattr(ArtifactWriter, "finish", fail)
     with pytest.raises(tscompile.BuildError, match="No space left"):
         tscompile.build(checkpoint("llama"), output)
     assert list(tmp_path.iterdir()) == [output]

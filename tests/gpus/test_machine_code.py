@@ -10,7 +10,7 @@ import tiny
 import triton
 
 from tscompile.codegen.gpu.backend import compile_programs
-from tscompile.driver import Compilation
+from tscompile.compilation import Compilation
 from tscompile.frontend import read_source
 from tscompile.ir.types import Quantization, Weight
 from tscompile.quant.assumed import MXFP4
