@@ -21,6 +21,8 @@ def _smaller_tiles(schedule: Schedule, problem: Problem, fewest_rows: int = SMAL
     least = {"n": SMALLEST_SIDE if schedule.stages else 2}
     if schedule.algorithm == "gemm" or _attends(schedule):
         least["m"] = max(fewest_rows, problem.group if isinstance(problem, Attend) else 0)
+    if schedule.algorithm == "hyper_connection":  # its `n` belongs to a second, light kernel
+        least = {"m": SMALLEST_SIDE}
     for side in reversed(least) if schedule.algorithm == "gemm" and schedule.m > schedule.n else least:
         if (half := getattr(schedule, side) // 2) >= least[side]:
             yield replace(schedule, **{side: half})
@@ -62,8 +64,7 @@ def adapt(schedule: Schedule, problem: Problem, target: Gpu) -> Schedule:
         return _adapt_gemm(schedule, problem, target, tiling)
     if _attends(schedule) and "tensor_maps" not in target.features:  # addresses then take registers
         schedule = replace(schedule, n=min(schedule.n, 64))
-        return schedule if "matrix" in target.features else _within(0, schedule, problem)
-    return schedule
+    return schedule if "matrix" in target.features else _within(0, schedule, problem)
 
 
 def lighter(schedule: Schedule, problem: Problem, target: Gpu, shared: bool) -> Schedule | None:

@@ -1,6 +1,8 @@
 """Each chip's forms of the primitives, in Triton's interpreter."""
 
+import deepseek_v4
 import pytest
+import tiny
 import torch
 
 from tscompile.codegen.gpu.compiler import load_function
@@ -9,9 +11,12 @@ from tscompile.codegen.gpu.rendering import Program, source_of
 from tscompile.ir.quantized import Quantized
 from tscompile.ir.types import Quantization
 from tscompile.ir.weights import split_parts
+from tscompile.passes.fit import adapt, lighter
+from tscompile.passes.problems import Matmul
 from tscompile.quant.assumed import MXFP4
 from tscompile.targets import TARGETS
 from tscompile.targets.gpus import GPUS
+from tscompile.verify import reference_logits
 from tsrun.artifact import Artifact
 from tsrun.check import check
 
@@ -83,3 +88,24 @@ def test_a_model_with_each_targets_schedules(checkpoint, load, tmp_path, target)
     with Artifact(tmp_path / "emulated.tsa") as opened:
         report = check(model, opened)
     assert report.passed and max(report.errors.values()) < 0.03
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["llama", "deepseek_v3", "qwen3_5", "deepseek_v4"])
+def test_the_lightest_schedules_keep_the_result(checkpoint, load, tmp_path, monkeypatch, family):
+    def lightest(schedule, problem, target):
+        if isinstance(problem, Matmul):  # small tiles of these are slow to interpret, and tested with small models
+            return schedule
+        schedule = adapt(schedule, problem, target)
+        while following := lighter(schedule, problem, target, shared=False):
+            schedule = following
+        return schedule
+
+    monkeypatch.setattr("tscompile.passes.schedule.adapt", lightest)
+    folder = deepseek_v4.save(tmp_path / "v4") if family == "deepseek_v4" else checkpoint(family)
+    model, ids = load(folder, "emulated hygon-z100", max_context=256), tiny.tokens(20)
+    expected = reference_logits(folder, ids)
+    model.engine.device.smallest_bucket = 256
+    assert tiny.usual_error(model.logits(ids[:18]), expected[:18]) < 0.03
+    model.engine.device.smallest_bucket = 1
+    assert tiny.error(model.logits(ids[:4], [3], stepwise=True), expected[3:4]) < 0.03
