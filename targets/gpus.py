@@ -31,8 +31,8 @@ _LIKE_H100 = replace(_H100, checked="compiled only", evidence="its code is the H
 _A100 = Gpu(
     name="a100",
     summary="NVIDIA A100",
-    checked="compiled only",
-    evidence=INTERPRETED,
+    checked="run emulated",
+    evidence="its PTX ran on an H100",
     requires={"capability": 80, "driver": 12000},
     architecture=80,
     rates=_predicted(2.04, 3e-6, f32=156, bf16=312),
@@ -91,6 +91,8 @@ GPUS = (
     replace(
         _L40S,
         name="rtx4090",
+        checked="compiled only",
+        evidence=INTERPRETED,
         summary="NVIDIA GeForce RTX 4090",
         rates=_predicted(1.008, 3e-6, f32=82.6, bf16=165, fp8=330),
         multiprocessors=128,
@@ -99,6 +101,8 @@ GPUS = (
     replace(
         _L40S,
         name="a10",
+        checked="compiled only",
+        evidence=INTERPRETED,
         summary="NVIDIA A10",
         requires={"capability": 86, "driver": 12000},
         architecture=86,
@@ -108,7 +112,7 @@ GPUS = (
         features=("matrix", "ptx"),
     ),
     _A100,
-    replace(_A100, name="a800", summary="NVIDIA A800"),
+    replace(_A100, name="a800", summary="NVIDIA A800", evidence="its PTX, which is the A100's, ran on an H100"),
     HipGpu(
         name="mi350",
         summary="AMD Instinct MI350X and MI355X",

@@ -17,8 +17,6 @@ from tscompile.quant.assumed import MXFP4
 from tscompile.targets import TARGETS
 from tscompile.targets.gpus import GPUS
 from tscompile.verify import reference_logits
-from tsrun.artifact import Artifact
-from tsrun.check import check
 
 ROWS = """
     row, column = tl.arange(0, 16)[:, None], tl.arange(0, 128)[None, :]
@@ -82,12 +80,10 @@ def test_block_scaled_products_keep_bf16_activations(run):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("target", [gpu.name for gpu in GPUS])
-def test_a_model_with_each_targets_schedules(checkpoint, load, tmp_path, target):
-    folder = checkpoint("llama", num_hidden_layers=1)
+def test_a_model_with_each_targets_schedules(checkpoint, load, target):
+    folder, ids = checkpoint("llama", num_hidden_layers=1), tiny.tokens(4)
     model = load(folder, f"emulated {target}", max_context=16)
-    with Artifact(tmp_path / "emulated.tsa") as opened:
-        report = check(model, opened)
-    assert report.passed and max(report.errors.values()) < 0.03
+    assert tiny.error(model.logits(ids, [3], stepwise=True), reference_logits(folder, ids)[3:]) < 0.02
 
 
 @pytest.mark.slow
