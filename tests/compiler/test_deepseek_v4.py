@@ -113,18 +113,31 @@ def assert_greedy(folder, prompt, generated, margin):
     assert (shortfalls > margin).sum() <= len(generated) * margin
 
 
+def answer(model, prompts, **options):
+    sequences = [model.request(prompt, {"temperature": 0, "ignore_eos": True} | options).sequence for prompt in prompts]
+    for sequence in sequences:
+        model.engine.add(sequence)
+    for sequence in sequences:
+        list(model.engine.tokens(sequence))
+    return sequences
+
+
+def test_preempted_requests_resume(folder, artifact, load):
+    device = load(folder).engine.device
+    memory = device.least_bytes + (2 * device.state_pages + 5) * device.plan["page_bytes"]
+    with tsrun.load(artifact(folder, "host"), max_memory=memory) as model:
+        for sequence in answer(model, [tiny.tokens(60 - seed, seed) for seed in range(3)], max_tokens=90):
+            assert_greedy(folder, sequence.prompt, sequence.generated, 1e-4)
+        assert model.engine.scheduler.totals.preemptions > 0
+
+
 @pytest.mark.parametrize("target", ["host", "h100"])
 def test_batches_the_prefix_cache_and_drafts(folder, load, target, monkeypatch):
     model, margin = load(folder, target), 0.1 if target == "h100" else 1e-4
-    options = {"max_tokens": 30, "temperature": 0, "ignore_eos": True}
     prompts = [tiny.tokens(length, length) for length in (3, 150, 600)]
 
     def run(prompts):
-        sequences = [model.request(prompt, options).sequence for prompt in prompts]
-        for sequence in sequences:
-            model.engine.add(sequence)
-        for sequence in sequences:
-            list(model.engine.tokens(sequence))
+        for sequence in (sequences := answer(model, prompts, max_tokens=30)):
             assert_greedy(folder, sequence.prompt, sequence.generated, margin)
         return sequences
 
@@ -174,6 +187,13 @@ def assert_published(model, folder, length, stepwise):
         error = tiny.usual_error(model.logits(ids[: positions[-1] + 1], positions, stepwise=alone), wanted[positions])
         print(positions, alone, error)
         assert error < 0.05
+    for counts in ((3, 127, 130, 700, 2050, length - 99), (4, 129, 200, 900, 2056, length)):
+        sequences = answer(model, [ids[:count] for count in counts], max_tokens=1, logprobs=20)
+        tops = [dict(sequence.picker.logprobs[0].top) for sequence in sequences]
+        exact = [wanted[count - 1].log_softmax(0)[list(top)] for count, top in zip(counts, tops, strict=True)]
+        print("batched", error := tiny.usual_error([list(top.values()) for top in tops], torch.stack(exact)))
+        assert error < 0.015
+    assert sequences[-1].cached == length - 99
 
 
 @slow
