@@ -3,6 +3,7 @@
 import json
 import logging
 import re
+import shutil
 
 import pytest
 import tiny
@@ -40,13 +41,14 @@ def with_mtp(tensors):
     return tensors | {key: value.clone() for key, value in copies.items()}
 
 
-def shrunk(folder, name, dtype=torch.bfloat16, full_width=False, **saving):
+def shrunk(folder, name, dtype=torch.bfloat16, full_width=False, changes=None, **saving):
     """With a vision tower and a layer for multi-token prediction, as published."""
     settings = published(name)
     settings.pop("quantization_config", None)
     text = settings["text_config"]
     text |= {"num_hidden_layers": 4, "layer_types": text["layer_types"][:4], "vocab_size": 2048}
     text |= {key: size for key, size in NARROW.items() if key in text and not full_width}
+    text |= {key: value for key, value in (changes or {}).items() if key in text}
     settings["vision_config"] |= {"depth": 1, "hidden_size": 48, "intermediate_size": 16, "out_hidden_size": 16}
     folder.mkdir(exist_ok=True)
     (folder / "config.json").write_text(json.dumps(settings))
@@ -193,8 +195,10 @@ def test_experts_saved_in_one_tensor(tmp_path, load):
 @pytest.mark.slow
 @pytest.mark.parametrize("options", [{"quant": "int8"}, {"quant": "int4"}, {"quant": "fp8"}, {"kv_dtype": "int8"}])
 @pytest.mark.parametrize("name", ["Qwen3.5-0.8B", "Qwen3.6-35B-A3B"])
-def test_lossy_builds_pass_verify(tmp_path, artifact, name, options):
-    folder = shrunk(tmp_path, name)
-    verdict = verify(artifact(folder, max_context=128, **options), str(folder), None, 128, False, None)
+def test_lossy_builds_pass_verify(tmp_path, artifact, smol, name, options):
+    """Every token takes all eight experts, since rounding would keep swapping those of a random router."""
+    folder = shrunk(tmp_path, name, changes={"num_experts": 8, "vocab_size": 49152})
+    shutil.copy(f"{smol}/tokenizer.json", folder)  # for calibration
+    verdict = verify(artifact(folder, max_context=128, draft="none", **options), str(folder), None, 128, False, None)
     print(verdict)
     assert max(result.mean_kl for result in verdict.paths.values()) < verdict.max_kl
