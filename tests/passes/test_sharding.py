@@ -98,10 +98,11 @@ def test_stored_quantization_keeps_its_values(folder):
     assert_same(source.graph, source.tensors.read, 3)
 
 
-def test_int8_cache_steps_follow_their_heads(checkpoint):
-    source = read_source(checkpoint("qwen3"), 16, False)
+@pytest.mark.parametrize(("name", "kv_dtype"), [("qwen3", "int8"), ("qwen3_5", None)])
+def test_rounded_weights_and_cache_steps_follow_their_heads(checkpoint, name, kv_dtype):
+    source = read_source(checkpoint(name), 16, False)
     with closing(Store()) as store:
-        model = Lossy("int4", kv_dtype="int8", calibrate=False).apply(source, store, False)
+        model = Lossy("int4", kv_dtype=kv_dtype, calibrate=False).apply(source, store, False)
     assert_same(model.graph, model.read, 2, ranges=model.kv_ranges)
 
 
