@@ -31,20 +31,19 @@ def _gpu(problem: Operation, target: Gpu) -> Schedule:
         case HyperConnection():  # `m` and `k` are the tile of the projection, and `n` the columns of the sum
             m, n = min(rows, 16 if small else 64), min(power_of_two(problem.width), 1024 if small else 2048)
             k = math.gcd(problem.width, 64 if rows == 1 else max(32, rows // 8))
-            return Schedule("hyper_connection", m, n, k, warps=4, stages=1 if small else 3)
+            return Schedule("hyper_connection", m, n, k, warps=4, stages=1)
         case Pool():
             columns = problem.width * op.rate // op.span
             return Schedule("pool", n=min(columns, max(16, 2048 // op.span)), warps=4)
         case Select():  # `resident` programs in all take tiles of `m` tokens in turn
-            m, n = 1 if small else 4 if roomy and rows >= 1024 else 2, 64 if problem.dtype == "f32" else 128
+            m, n = 1 if small else 2, 64 if problem.dtype == "f32" else 128
             splits, programs = {1: 128, 16: 16}.get(rows, 8) * small, rows if small else target.multiprocessors
             return Schedule("select", m, n, warps=8, stages=3, splits=splits, resident=programs)
     op = expect(op, SparseAttention)
     size, n = op.head_dim, 16 if problem.dtype == "f32" else 32
     heads, splits = problem.width // size, {1: 32, 16: 4}.get(rows, 2) * small
-    stages = 2 + bool(op.rate) + bool(op.picks)  # each look-up on the way to a key takes one
     if rows > 16 and heads > 32 and roomy:
-        return Schedule("sparse_attention", 64, 64, size, warps=8, stages=stages, splits=splits)
+        return Schedule("sparse_attention", 64, 64, size, warps=8, stages=2, splits=splits)
     return Schedule("sparse_attention", 16, n, min(size, 128), warps=4, stages=2, splits=splits)
 
 
