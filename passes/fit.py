@@ -21,8 +21,10 @@ def _smaller_tiles(schedule: Schedule, problem: Problem, fewest_rows: int = SMAL
     least = {"n": SMALLEST_SIDE if schedule.stages else 2}
     if schedule.algorithm == "gemm" or _attends(schedule):
         least["m"] = max(fewest_rows, problem.group if isinstance(problem, Attend) else 0)
+    if schedule.algorithm == "select":  # its `m` counts tokens, each with all of its heads
+        least["m"] = 1
     if schedule.algorithm == "hyper_connection":  # its `n` belongs to a second, light kernel
-        least = {"m": SMALLEST_SIDE}
+        least = {"m": fewest_rows}
     for side in reversed(least) if schedule.algorithm == "gemm" and schedule.m > schedule.n else least:
         if (half := getattr(schedule, side) // 2) >= least[side]:
             yield replace(schedule, **{side: half})

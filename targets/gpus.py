@@ -85,6 +85,7 @@ GPUS = (
         rates=_predicted(4, 1.5e-6, f32=74, bf16=148, fp8=296),
         multiprocessors=78,
         memory=96 << 30,
+        tiling=Tiling(128 * 256, stages=4),
         schedules={},
     ),
     _L40S,

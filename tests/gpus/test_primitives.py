@@ -1,5 +1,7 @@
 """Each chip's forms of the primitives, in Triton's interpreter."""
 
+import json
+
 import deepseek_v4
 import pytest
 import tiny
@@ -98,10 +100,26 @@ def test_the_lightest_schedules_keep_the_result(checkpoint, load, tmp_path, monk
         return schedule
 
     monkeypatch.setattr("tscompile.passes.schedule.adapt", lightest)
-    folder = deepseek_v4.save(tmp_path / "v4") if family == "deepseek_v4" else checkpoint(family)
-    model, ids = load(folder, "emulated hygon-z100", max_context=256), tiny.tokens(20)
+    if family == "deepseek_v4":
+        layer = {"num_hidden_layers": 1, "layer_types": deepseek_v4.KINDS[1:2], "sliding_window": 3}
+        folder = deepseek_v4.save(tmp_path / "v4", **layer)
+    else:
+        folder = checkpoint(family)
+    model, ids = load(folder, "emulated hygon-z100", max_context=256), tiny.tokens(6)
     expected = reference_logits(folder, ids)
-    model.engine.device.smallest_bucket = 256
-    assert tiny.usual_error(model.logits(ids[:18]), expected[:18]) < 0.03
-    model.engine.device.smallest_bucket = 1
     assert tiny.error(model.logits(ids[:4], [3], stepwise=True), expected[3:4]) < 0.03
+    model.engine.device.smallest_bucket = 256
+    assert tiny.usual_error(model.logits(ids), expected) < 0.03
+
+
+def test_a_step_with_no_more_programs_than_splits_computes_every_token(checkpoint, load, tmp_path):
+    """As on a GPU with few multiprocessors."""
+    folder, ids = checkpoint("deepseek_v3", num_hidden_layers=1), tiny.tokens(3)
+    problem, schedule = (
+        "latent attention 16 rows, 6 heads of 96+12 f32",
+        "latent_attention m=2 n=16 warps=4 stages=1 splits=32",
+    )
+    (tmp_path / "s.json").write_text(json.dumps({problem: schedule}))
+    model = load(folder, "emulated a10", max_context=16, schedules=tmp_path / "s.json")
+    assert schedule in str(model.engine.device.plan["buckets"][1]["choices"])
+    assert tiny.error(model.logits(ids), reference_logits(folder, ids)) < 1e-4
