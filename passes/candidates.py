@@ -98,4 +98,6 @@ def candidates(problem: Problem, target: Gpu) -> list[Schedule]:
             options = _attention(problem, held)
         case _:
             options = []
+    if isinstance(problem, Matmul) and problem.needs_one_warp_group and held.algorithm == "gemm":
+        options = [option for option in options if option.warps <= 4]
     return [option for option in dict.fromkeys(adapt(option, problem, target) for option in options) if option != held]

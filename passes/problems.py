@@ -8,7 +8,7 @@ from tscompile.ir.ops import Arithmetic, Banked, LatentAttention, Product, Route
 from tscompile.ir.parallel import AllReduce
 from tscompile.ir.recurrent import GatedDelta
 from tscompile.ir.streams import HyperConnection
-from tscompile.ir.types import ITEM_BYTES, Cache, DType, Rows, State, Tensor, Weight, ceil_div
+from tscompile.ir.types import ITEM_BYTES, Cache, DType, Quantization, Rows, State, Tensor, Weight, ceil_div
 from tscompile.targets import MAX_SEQUENCES, Gpu, Target
 
 
@@ -50,6 +50,11 @@ class Matmul:
     def decodes(self) -> bool:
         """Whether the inner loop turns codes into floats."""
         return self.weight.quantization is not None and self.arithmetic == "float"
+
+    @property
+    def needs_one_warp_group(self) -> bool:
+        """Under Triton 3.6, tiles of 8-bit codes on eight warps gave an H100 different results from run to run."""
+        return self.decodes and expect(self.weight.quantization, Quantization).bits == 8
 
     @property
     def item(self) -> int:

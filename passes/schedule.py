@@ -82,7 +82,15 @@ def _gpu_gemm(problem: Matmul, target: Gpu) -> Schedule:
         n = next((n for n in (64, 32) if problem.tiles(m, n) >= 0.8 * target.multiprocessors), 16)
         k = max(32, min((512 if min(m, n) <= 32 else 256) // item, power_of_two(problem.depth)))
         few = 8 if problem.outputs and problem.can_be_skinny(target) else 0  # a prompt has just one
-        return Schedule("gemm", m, n, k, warps=8 if n == 32 and m == 64 else 4, stages=3, few=few)
+        return Schedule(
+            "gemm",
+            m,
+            n,
+            k,
+            warps=8 if n == 32 and m == 64 and not problem.needs_one_warp_group else 4,
+            stages=3,
+            few=few,
+        )
     if problem.rows <= MAX_SEQUENCES:
         shapes = [(max(64 if item == 1 else 16, problem.rows), n) for n in (64, 32, 16)]
     else:
@@ -99,7 +107,13 @@ def _gpu_gemm(problem: Matmul, target: Gpu) -> Schedule:
 def _gpu_banked(problem: BankedMatmul) -> Schedule:
     """A tile has room for somewhat more than the rows that a matrix gets on average."""
     m = max(16, min(power_of_two(math.ceil(1.2 * problem.passes[1])), 64 if problem.item == 4 else 128))
-    n = 64 if m < 64 else 256 if m == 128 and (problem.depth > 512 or problem.decodes) else 128
+    n = (
+        64
+        if m < 64 or problem.needs_one_warp_group
+        else 256
+        if m == 128 and (problem.depth > 512 or problem.decodes)
+        else 128
+    )
     n, k = (
         math.gcd(problem.height, n),
         max(32, min((256 if m < 64 else 128) // problem.item, power_of_two(problem.depth))),
