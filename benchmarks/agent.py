@@ -82,7 +82,7 @@ def traces(given):
                 finished[messages[0]["content"]] = json.dumps(line, ensure_ascii=False)
         return finished.values()
 
-    kinds = (partial(agent_workloads.tools, context=400), agent_workloads.extract, agent_workloads.extract)
+    kinds = (partial(agent_workloads.tools, context=400), agent_workloads.extract)
     with tsrun.load(given.artifact, threads=given.threads) as model, ThreadPoolExecutor(12) as pool:
         cases = product(range(100, 100 + given.rounds), given.languages, kinds)
         for lines in pool.map(partial(record, model), (kind(WORDS[name], model, seed) for seed, name, kind in cases)):
