@@ -17,7 +17,7 @@ from measure import interleaved, prompt, report
 import tsrun
 
 GREEDY = {"temperature": 0, "ignore_eos": True}
-NAMES = ["Alice", "Bob", "Carol", "David", "Erin", "Frank", "Grace", "Henry", "Irene", "Jack"]
+DEPTHS, LEAD = 10, "\nThe secret code of the vault is"
 
 
 def corpus(model, length):
@@ -45,18 +45,15 @@ def kl(models, given):
 
 
 def retrieval(models, given):
-    """Ten codes at even depths of one text. The prompt gives only the space, so every digit is decoded."""
+    """One code in the text, at each of ten depths. The prompt's step gives only a space, so every digit is decoded."""
     rng, found, encode = random.Random(0), dict.fromkeys(models, 0), models["exact"].tokenize
-    for _ in range(given.rounds):
-        ids, codes = corpus(models["exact"], given.context - 200), {name: rng.randint(10000, 99999) for name in NAMES}
-        for depth, name in enumerate(rng.sample(NAMES, len(NAMES))):
-            at = (2 * depth + 1) * len(ids) // (2 * len(NAMES) + 1)
-            ids[at:at] = encode(f"\nThe secret code of {name} is {codes[name]}.\n")
-        for name, code in codes.items():
-            for side, model in models.items():
-                reply = model.generate(ids + encode(f"\nThe secret code of {name} is"), max_tokens=6, **GREEDY)
-                found[side] += str(code) in reply.text
-    print(f"\nCodes found, of {len(NAMES) * given.rounds}:", found)
+    text = corpus(models["exact"], given.context - 50)
+    for depth in range(1, 2 * DEPTHS, 2):
+        code, at = rng.randint(10000, 99999), depth * len(text) // (2 * DEPTHS)
+        ids = text[:at] + encode(f"{LEAD} {code}.\n") + text[at:] + encode(LEAD)
+        for side, model in models.items():
+            found[side] += str(code) in model.generate(ids, max_tokens=6, **GREEDY).text
+    print(f"\nCodes found, of {DEPTHS}:", found)
 
 
 if __name__ == "__main__":

@@ -21,7 +21,7 @@ class Device(ABC):
     page_capacity: int
     idle_pages: int  # pages that may be kept only for the prefix cache
     host_pages = 0  # pages that host memory takes when the device evicts them
-    draft_costs = (0.08, 0.05)  # shares of a step that any draft adds and that each of its tokens adds, until measured
+    draft_costs = (0.03, 0.08)  # shares of a step that any draft adds and that each of its tokens adds, until measured
     penalises_drafts = True  # whether a row's penalties count the drafted tokens before it
 
     def __init__(self, plan: Plan, model: ModelInfo) -> None:

@@ -25,7 +25,7 @@ MOST_COMMITTED_AHEAD = 2 << 30
 class GpuDevice(Device):
     depth = 2
     shared_step = 1024
-    draft_costs = (0.3, 0.005)
+    draft_costs = (0.25, 0.02)
 
     def __init__(self, artifact: Artifact, target: TargetEntry, driver: Driver, host_cache: int | None = None) -> None:
         self.driver, self._artifact = driver, artifact

@@ -15,7 +15,8 @@ if TYPE_CHECKING:
 LONGEST_DRAFT = 15
 MOST_STREAMS = 16  # a fuller step has no idle arithmetic to spend
 LEAST_CHANCE = 0.2
-LEAST_GAIN = 1.04
+LEAST_GAIN, GAIN_PER_STREAM = 1.04, 0.04  # a draft slows the other streams too, so in company it must promise more
+MOST_DELAY = 1.5  # of a step, for a stream that has no draft in it
 LONGEST_RUN = 32  # of steps with drafts, whose costs are known only against a step without
 REMEMBERED_TOKENS = 1 << 14
 LEAD_IN = 8  # tokens of a prompt that are remembered with its reply
@@ -29,10 +30,12 @@ def _choose(
     """The likeliest guesses, as many as give the most tokens for the time, and that rate."""
     offers = [(chance, sequence) for sequence, (_, chances) in guesses.items() for chance in chances]
     offers.sort(key=lambda offer: -offer[0])
-    tokens, best, taken = float(streams), LEAST_GAIN * streams, 0
-    for count, (chance, _) in enumerate(offers[:room], 1):
-        tokens += chance
-        if (rate := tokens / curve(count)) > best:
+    tokens, best, taken = float(streams), (LEAST_GAIN + GAIN_PER_STREAM * (streams - 1)) * streams, 0
+    served = set()
+    for count, (chance, sequence) in enumerate(offers[:room], 1):
+        served.add(sequence)
+        tokens, cost = tokens + chance, curve(count)
+        if (rate := tokens / cost) > best and (cost <= MOST_DELAY or len(served) == streams):
             best, taken = rate, count
     lengths = Counter(sequence for _, sequence in offers[:taken])
     return best, {sequence: guesses[sequence][0][:length] for sequence, length in lengths.items()}
@@ -44,7 +47,7 @@ class Speculator:
         entry, slope = draft_costs
         self._drafter, model_cost = drafter, drafter.cost if drafter else 0
         self._curves = {
-            (count, by_model): CostCurve(entry, slope / count**0.3 + by_model * model_cost / count)
+            (count, by_model): CostCurve(entry, slope / (1 + slope * (count - 1)) + by_model * model_cost / count)
             for count in range(1, MOST_STREAMS + 1)
             for by_model in (False, True)
         }
