@@ -118,7 +118,7 @@ def test_verify_says_what_it_executed(small, artifact):
 
 def test_failures_of_the_emulator_are_explained(small, artifact, monkeypatch):
     path = artifact(small, "kunpeng920", **INT8)
-    monkeypatch.setitem(TARGETS, "kunpeng920", TARGETS["phytium"])
+    monkeypatch.setitem(TARGETS, "kunpeng920", replace(TARGETS["kunpeng920"], qemu_cpu="cortex-a72"))
     with load_emulated(path) as model, pytest.raises(tsrun.HardwareError, match="Illegal instruction"):
         model.logits([1, 2, 3])
     monkeypatch.setenv("PATH", "")
