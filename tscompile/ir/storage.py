@@ -1,4 +1,4 @@
-"""A graph as JSON. It names the IR's classes, so only a release with the same IR reads it back."""
+"""A graph as JSON. It names the IR's classes and fields, so renaming one needs a migration here."""
 
 import dataclasses
 import importlib
