@@ -102,10 +102,10 @@ def test_the_lightest_schedules_keep_the_result(checkpoint, load, tmp_path, monk
     monkeypatch.setattr("tscompile.passes.schedule.adapt", lightest)
     if family == "deepseek_v4":
         layer = {"num_hidden_layers": 1, "layer_types": deepseek_v4.KINDS[1:2], "sliding_window": 3}
-        folder = deepseek_v4.save(tmp_path / "v4", **layer)
+        folder = deepseek_v4.save(tmp_path / "v4", settings=deepseek_v4.TINY | layer | {"index_topk": 2})
     else:
         folder = checkpoint(family)
-    model, ids = load(folder, "emulated hygon-z100", max_context=256), tiny.tokens(6)
+    model, ids = load(folder, "emulated hygon-z100", max_context=256), tiny.tokens(14 if family == "deepseek_v4" else 6)
     expected = reference_logits(folder, ids)
     assert tiny.error(model.logits(ids[:4], [3], stepwise=True), expected[3:4]) < 0.03
     model.engine.device.smallest_bucket = 256
