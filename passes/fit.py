@@ -9,6 +9,7 @@ from tscompile.targets.description import Gpu, Tiling
 
 SMALLEST_SIDE = 16  # of a tile that a matrix unit takes
 BLOCK_SCALED_SIDE = 128
+FIXED_TILES = ("skinny", "pipelined_attention")  # written for one matrix instruction
 ROOMY_WARPS = 8  # up to here each thread has all the registers that it can address; with more, each has fewer
 
 
@@ -55,7 +56,7 @@ def _adapt_gemm(schedule: Schedule, problem: Matmul, target: Gpu, tiling: Tiling
 
 
 def adapt(schedule: Schedule, problem: Problem, target: Gpu) -> Schedule:
-    if not (tiling := target.tiling):
+    if not (tiling := target.tiling) or schedule.algorithm in FIXED_TILES:
         return schedule
     width, is_gemm = target.lanes // 32, schedule.algorithm == "gemm"
     if not schedule.stages:  # it has no matrix products, and its threads each have their own columns
@@ -73,6 +74,8 @@ def lighter(schedule: Schedule, problem: Problem, target: Gpu, shared: bool) -> 
     """The next schedule to try for a kernel that needs too much `shared` memory, or else too many registers."""
     if schedule.algorithm == "rows":
         return None
+    if schedule.algorithm in FIXED_TILES:
+        return replace(schedule, stages=schedule.stages // 2) if schedule.stages >= 4 else None
     shallower = [replace(schedule, k=schedule.k // 2)] * (schedule.algorithm == "gemm" and schedule.k > 32)
     tiles = list(_smaller_tiles(schedule, problem, SMALLEST_SIDE if "matrix" in target.features else 2))
     fewer_stages = [replace(schedule, stages=schedule.stages - 1)] * (schedule.stages > 1)

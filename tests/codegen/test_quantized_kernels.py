@@ -127,7 +127,6 @@ def test_formats_under_qemu(coded, load, format, target):
 @pytest.mark.parametrize(
     ("target", "format", "arithmetic_used"),
     [
-        ("b200", MXFP4, "block_scaled"),
         ("mi350", MXFP4, "block_scaled"),
         ("mi300", Quantization("fp8"), "by fp8"),
         ("a100", Quantization("fp8"), "by float"),

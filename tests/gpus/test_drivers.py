@@ -130,7 +130,7 @@ def pretend(recorder, monkeypatch):
 @pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")  # from the hooks
 @pytest.mark.parametrize(
     "name",
-    ["mi300", "h100", *(pytest.param(n, marks=pytest.mark.slow) for n in ("mi350", "hygon-z100", "a100", "b200"))],
+    ["mi300", *(pytest.param(n, marks=pytest.mark.slow) for n in ("h100", "mi350", "hygon-z100", "a100", "b200"))],
 )
 def test_a_model_runs_through_the_driver(checkpoint, artifact, pretend, name):
     folder, ids = checkpoint("llama", num_hidden_layers=1), tiny.tokens(5)

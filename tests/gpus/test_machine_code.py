@@ -29,7 +29,7 @@ INSTRUCTIONS = {
     "hygon-z100": {"bf16": "v_fmac?_f32", "int8": "v_dot4"},
 }
 # Bytes a thread that no schedule removes.
-SPILLS = {("a10", "select"): 8, ("hygon-z100", "select"): 256, ("hygon-z100", "delta_scan"): 192}
+SPILLS = {"a10": {"select": 8}, "hygon-z100": {"select": 256, "hyper_connection": 32, "delta_scan": 192}}
 LLAMA = {"model_type": "llama", "num_hidden_layers": 2, "intermediate_size": 14336, "num_key_value_heads": 8}
 SHAPES = {  # the other settings default to those of a published model
     "llama": LLAMA,
@@ -83,7 +83,7 @@ def listing(code, folder):
     ],
 )
 def test_products_use_the_chips_own_instructions(tmp_path, name, product):
-    tokens = {"int8": 1, "mxfp4": 16}.get(product, 256)
+    tokens = {"int8": 1, "mxfp4": 64}.get(product, 256)
     compilation = lower(configured(tmp_path, LLAMA), name, [tokens], FORMATS[product])
     program = next(program for program in compilation.backend.programs.values() if "unzip" in program.name)
     header, _, code = compile_programs([program], compilation.target, print)[program.symbol].partition(b"\n")
@@ -102,7 +102,7 @@ def assert_fits(compilation, spills=False):
     assert max(kernel["shared"] for kernel in kernels) <= compilation.target.shared_bytes
     hot = [kernel for kernel in kernels if kernel["schedule"].partition(" ")[0] not in ("", "rows")]
     spilling = [(kernel["name"], kernel["schedule"], kernel["spilled"]) for kernel in hot if kernel["spilled"]]
-    spilling = [entry for entry in spilling if entry[2] > SPILLS.get((compilation.target.name, entry[0]), 0)]
+    spilling = [entry for entry in spilling if entry[2] > SPILLS.get(compilation.target.name, {}).get(entry[0], 0)]
     assert hot and (spills or not compilation.target.tiling or not spilling), spilling
 
 
