@@ -29,7 +29,7 @@ INSTRUCTIONS = {
     "hygon-z100": {"bf16": "v_fmac?_f32", "int8": "v_dot4"},
 }
 # Bytes a thread that no schedule removes.
-SPILLS = {"a10": {"select": 8}, "hygon-z100": {"select": 256, "hyper_connection": 32, "delta_scan": 192}}
+SPILLS = {"hygon-z100": {"select": 256, "hyper_connection": 32, "delta_scan": 192}}
 LLAMA = {"model_type": "llama", "num_hidden_layers": 2, "intermediate_size": 14336, "num_key_value_heads": 8}
 SHAPES = {  # the other settings default to those of a published model
     "llama": LLAMA,
