@@ -21,6 +21,7 @@ app = Typer(
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
+    rich_markup_mode=None,  # help texts have square brackets
 )
 app.command()(build)
 app.command()(draft)
