@@ -11,6 +11,11 @@ from tsrun.sampling import Sampling
 from tsrun.step import Output, Step
 
 CPUS = ["x86-64-avx512-bf16", "x86-64-avx512", "x86-64-avx2"]
+VARIED = ("llama", "mistral", "deepseek_v3", "gpt2")  # between them, every dtype and most kernels
+
+
+def case(name, *rest, quick=False):
+    return pytest.param(name, *rest, marks=[] if quick or name in VARIED else pytest.mark.slow)
 
 
 def tolerance(name, target):
@@ -24,8 +29,10 @@ def error_of_most(found, expected):
     return float(tiny.row_errors(found, expected).quantile(0.95, interpolation="higher")) / 2
 
 
-@pytest.mark.parametrize("target", [*CPUS, "h100"])
-@pytest.mark.parametrize("name", tiny.MODELS)
+@pytest.mark.parametrize(
+    ("name", "target"),
+    [case(name, target, quick=target in (CPUS[0], "h100")) for name in tiny.MODELS for target in (*CPUS, "h100")],
+)
 def test_every_bucket_and_page_boundary(checkpoint, load, name, target):
     model, ids = load(checkpoint(name), target), tiny.tokens(4200)
     expected = reference_logits(checkpoint(name), ids)
@@ -38,7 +45,7 @@ def test_every_bucket_and_page_boundary(checkpoint, load, name, target):
         assert error(model.logits(ids, positions, stepwise=True), expected[positions]) < tolerance(name, target)
 
 
-@pytest.mark.parametrize("name", tiny.MODELS)
+@pytest.mark.parametrize("name", [case(name) for name in tiny.MODELS])
 def test_gpu_kernels_in_the_interpreter(checkpoint, load, name):
     model, ids = load(checkpoint(name), "emulated", max_context=256), tiny.tokens(140)
     expected = reference_logits(checkpoint(name), ids)

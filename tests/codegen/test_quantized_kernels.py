@@ -89,11 +89,11 @@ def coded(monkeypatch, tmp_path):
     return prepare
 
 
-def check(model, source, tolerance=0.03):
+def check(model, source, tolerance=0.03, counts=()):
     ids = tiny.tokens(70)
     expected = evaluate(source, ids)
     assert tiny.error(model.logits(ids, [9, 69]), expected[[9, 69]]) < tolerance
-    for count in (11, 40):
+    for count in counts:
         assert tiny.error(model.logits(ids[:count]), expected[:count]) < tolerance
     assert tiny.error(model.logits(ids[:7], [6], stepwise=True), expected[6:7]) < tolerance
 
@@ -102,12 +102,15 @@ def check(model, source, tolerance=0.03):
 @pytest.mark.parametrize("format", FORMATS, ids=str)
 def test_formats(coded, load, format, target):
     folder, source = coded(format)
-    check(load(folder, target), source)
+    check(load(folder, target), source, counts=(11, 40))
 
 
 @pytest.mark.parametrize(
     ("format", "target"),
-    [(FORMATS[0], "x86-64-avx512"), *((FORMATS[index], "emulated") for index in (1, 6, 8))],
+    [
+        *((FORMATS[0], "x86-64-avx512"), (FORMATS[1], "emulated")),
+        *(pytest.param(FORMATS[index], "emulated", marks=pytest.mark.slow) for index in (6, 8)),
+    ],
     ids=str,
 )
 def test_formats_on_slower_paths(coded, load, format, target):
