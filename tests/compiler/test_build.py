@@ -12,7 +12,7 @@ import triton
 
 import tscompile
 import tsrun
-from tscompile.targets import TARGETS, host
+from tscompile.targets import TARGETS, every, host
 from tscompile.writer import ArtifactWriter
 from tsrun.artifact import Artifact
 
@@ -104,7 +104,7 @@ def test_the_commands(checkpoint, tmp_path):
     assert "left norm unfused" in next((tmp_path / "ir" / host().name / "bucket-64").glob("*-fuse.txt")).read_text()
     assert json.loads(command("inspect", tmp_path / "m.tsa", "--json").stdout)["model"]["family"] == "qwen3"
     assert "flash_attention" in command("inspect", tmp_path / "m.tsa").stdout
-    assert [target["name"] for target in json.loads(command("targets", "--json").stdout)] == list(TARGETS)
+    assert [target["name"] for target in json.loads(command("targets", "--json").stdout)] == list(every())
     assert json.loads(command("verify", tmp_path / "m.tsa", "--against", checkpoint("qwen3"), "--json").stdout)[
         "passed"
     ]

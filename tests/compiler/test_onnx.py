@@ -139,9 +139,9 @@ def test_exports(name, tmp_path):
 
 @pytest.mark.parametrize("name", [INT4, GPT2])
 def test_artifacts_verify_against_onnxruntime(name, artifact):
-    _, limit, results = verify(artifact(EXPORTS / name), str(EXPORTS / name), None, 150, False, None)
-    assert limit == (0.005 if name == INT4 else 0.001)
-    assert max(result.mean_kl for result in results.values()) <= limit
+    verdict = verify(artifact(EXPORTS / name), str(EXPORTS / name), None, 150, False, None)
+    assert verdict.max_kl == (0.005 if name == INT4 else 0.001)
+    assert max(result.mean_kl for result in verdict.paths.values()) <= verdict.max_kl
 
 
 @pytest.mark.parametrize(("name", "family"), [(GENAI, "qwen3"), (OPTIMUM, "qwen3"), (GPT2, "gpt2")])

@@ -87,10 +87,10 @@ def test_the_budget_goes_to_the_most_sensitive_matrices(checkpoint):
 @pytest.mark.parametrize(
     ("quant", "target", "expected"),
     [
-        ("int4", "h100", ["int8", "float", "expand"]),
-        ("fp8", "h100", ["float", "fp8", "fp8"]),
-        ("int4", "x86-64-avx2", ["int8"] * 3),
-        (None, "h100", ["float"] * 3),
+        ("int4", "h100", ["int8", "float", "float", "expand"]),
+        ("fp8", "h100", ["float", "float", "fp8", "fp8"]),
+        ("int4", "x86-64-avx2", ["int8"] * 4),
+        (None, "h100", ["float"] * 4),
     ],
 )
 def test_arithmetic_follows_format_target_and_bucket(tmp_path, quant, target, expected):
@@ -98,7 +98,7 @@ def test_arithmetic_follows_format_target_and_bucket(tmp_path, quant, target, ex
         json.dumps({"model_type": "llama", "num_hidden_layers": 2, "dtype": "bfloat16"})
     )
     model, chip, found = Lossy(quant).apply(read_source(tmp_path, None, True), Store(), False), TARGETS[target], []
-    for tokens in (1, 16, 4096):
+    for tokens in (1, 16, 64, 4096):
         graph = passes.run(model.graph, passes.target_passes(chip) + passes.bucket_passes(chip, tokens, None))
         found.append([node.op.arithmetic for node in graph.leaves() if isinstance(node.op, Linear)][2])
     assert found == expected
