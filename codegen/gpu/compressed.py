@@ -80,8 +80,7 @@ def _sparse_attention(spec: Spec, rows: int) -> list[Program]:
     values = _paged(spec, rows, "queries keys sinks table entries chosen")
     heads, entries = spec.type(values["queries"], Tensor).width // op.head_dim, f"(position + 1) // {op.rate}"
     entries = f"tl.minimum({entries}, {op.picks})" if op.picks else entries if op.rate else "0"
-    values |= {"heads": heads, "partial_width": op.head_dim + STATISTICS}
-    values |= {"key_count": f"tl.minimum(position + 1, {op.span}) + {entries}"}
+    values |= {"heads": heads, "partial_width": op.head_dim + STATISTICS, "entry_count": entries}
     attend = program_of(spec, [ceil_div(heads, schedule.m), schedule.splits or 1, rows], {}, **values)
     columns = op.head_dim if schedule.splits else max(16, power_of_two(op.rotary))
     height = max(1, min(power_of_two(heads), 4096 // (columns * (schedule.splits or 1))))
