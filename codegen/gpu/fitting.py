@@ -1,6 +1,7 @@
 """Finds schedules whose compiled kernels stay within a GPU's shared memory and registers."""
 
 from collections import defaultdict
+from dataclasses import replace
 
 from tscompile.codegen.backend import Progress
 from tscompile.codegen.gpu.backend import GpuBackend
@@ -27,7 +28,11 @@ class Fitting:
                 continue
             tried = self._excess[str(problem)]
             tried[schedule] = (max(shared, 0), spilled)
-            following = lighter(schedule, problem, target, shared > 0)
+            worst = Schedule.parse(max(own, key=lambda kernel: kernel["spilled"])["schedule"])
+            if shared <= 0 and worst.algorithm == "skinny" != schedule.algorithm and worst.stages >= 4:
+                following: Schedule | None = replace(schedule, few_stages=worst.stages // 2)
+            else:
+                following = lighter(schedule, problem, target, shared > 0)
             if following is None or following in tried:
                 following = min(tried, key=tried.__getitem__)
             if following != schedule:

@@ -95,7 +95,8 @@ def gemm(spec: Spec, rows: int, target: Gpu) -> list[Program]:
     }
     product = program_of(spec, grid, maps, "gemm", pointers, **about, **values)
     if schedule.few:
-        other = replace(skinny_schedule(weight), few=schedule.few)
+        other = skinny_schedule(weight)
+        other = replace(other, few=schedule.few, stages=schedule.few_stages or other.stages)
         return [*gemm(replace(spec, kernel=replace(spec.kernel, schedule=other)), rows, target), product]
     return [_expansion(name, weight, x_type.dtype, values), product] if arithmetic == "expand" else [product]
 

@@ -36,6 +36,7 @@ class Schedule:
     resident: int = 0  # programs on each multiprocessor that loop over the tiles; 0 gives each tile its own
     block_scaled: int = 0  # 1 if a matrix unit takes the codes of an MXFP4 weight as they are stored
     few: int = 0  # a step with at most this many rows runs a skinny product instead
+    few_stages: int = 0  # of that product; 0 leaves them to its rule
     prefetch: int = 0  # KiB of weights that a thread or a program requests ahead of their use
 
     def __str__(self) -> str:
