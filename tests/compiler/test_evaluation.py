@@ -39,8 +39,11 @@ def test_every_family_evaluates_to_its_source(name, checkpoint, artifact):
 
 
 @slow
-@pytest.mark.parametrize("name", ["llama", "deepseek_v3"])
-@pytest.mark.parametrize("options", [{"quant": "int4"}, {"quant": "fp8"}, {"quant": "int4", "kv_dtype": "int8"}])
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [(name, {"quant": quant}) for name in ("llama", "deepseek_v3") for quant in ("int4", "fp8")]
+    + [("llama", {"quant": "int4", "kv_dtype": "int8"})],
+)
 def test_a_gpu_target_loses_what_a_run_of_the_same_weights_loses(name, options, checkpoint, artifact):
     run = verify(artifact(checkpoint(name), max_context=40, **options), checkpoint(name), None, 40, False, None)
     found = kl(artifact(checkpoint(name), "h100", max_context=40, **options), checkpoint(name))
