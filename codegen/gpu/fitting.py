@@ -28,11 +28,11 @@ class Fitting:
                 continue
             tried = self._excess[str(problem)]
             tried[schedule] = (max(shared, 0), spilled)
+            following = lighter(schedule, problem, target, shared > 0)
             worst = Schedule.parse(max(own, key=lambda kernel: kernel["spilled"])["schedule"])
-            if shared <= 0 and worst.algorithm == "skinny" != schedule.algorithm and worst.stages >= 4:
-                following: Schedule | None = replace(schedule, few_stages=worst.stages // 2)
-            else:
-                following = lighter(schedule, problem, target, shared > 0)
+            in_companion = shared <= 0 and worst.algorithm == "skinny" != schedule.algorithm  # see `Schedule.few`
+            if in_companion and (companion := lighter(worst, problem, target, shared=False)):
+                following = replace(schedule, few_stages=companion.stages)
             if following is None or following in tried:
                 following = min(tried, key=tried.__getitem__)
             if following != schedule:
