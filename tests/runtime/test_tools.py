@@ -84,7 +84,9 @@ class Family:
         self.members = take_apart(library.to_str().encode())
         self.read = self.members.__getitem__
         self.tokenizer = Tokenizer(self)
-        device = SimpleNamespace(page_capacity=9999, plan={"page_tokens": 1}, seen_in=lambda prompt: None)
+        device = SimpleNamespace(
+            page_capacity=9999, state_pages=0, plan={"page_tokens": 1}, seen_in=lambda prompt: None
+        )
         self.intake = Intake(self.manifest["model"], self.tokenizer, device)
         self.options = {"tools": TOOLS, "template_options": {"enable_thinking": self.thinks}}
 
