@@ -4,7 +4,6 @@ import json
 import re
 
 import published
-import pytest
 import tiny
 import torch
 import transformers
@@ -57,9 +56,7 @@ def _coded(matrix, is_expert):
 
 def save_as_shipped(folder, **changes):
     """With DeepSeek's own config.json and tensor names, FP8 blocks and FP4 experts."""
-    if not (path := published.MODELS / "DeepSeek-V4-Flash/config.json").exists():
-        pytest.skip("needs the published configurations in ../shared/models")
-    whole = json.loads(path.read_bytes()) | FEW_LAYERS | changes
+    whole = published.config_of("DeepSeek-V4-Flash") | FEW_LAYERS | changes
     save(
         folder,
         torch.bfloat16,

@@ -13,8 +13,18 @@ from tscompile.checkpoint.config import Config
 from tscompile.quant.assumed import assumed_formats
 from tscompile.quant.stored_settings import read_settings
 
-MODELS = Path(__file__).parents[2] / "shared/models"
 RELATIVES = {"kimi_k2": "deepseek_v3", "mixtral": "minimax_m2"}
+
+
+def located(name):
+    """A published file or folder. They stay under their publishers' licences, and so lie beside the checkout."""
+    if not (path := Path(__file__).parents[2] / "shared/models" / name).exists():
+        pytest.skip(f"needs {path}")
+    return path
+
+
+def config_of(name):
+    return json.loads((located(name) / "config.json").read_bytes())
 
 
 def _words(codes):
@@ -64,9 +74,7 @@ def _quantized(tensors, settings, device):
 
 def save(folder, name, **changes):
     """Only the settings that the configuration has are changed."""
-    if not (MODELS / name).exists():
-        pytest.skip("needs the published configurations in ../shared/models")
-    whole = json.loads((MODELS / name / "config.json").read_bytes())
+    whole = config_of(name)
     text = whole.get("text_config", whole)
     text |= {key: value for key, value in changes.items() if text.get(key)} | {"vocab_size": 301}
     for level in (whole, text):

@@ -2,8 +2,8 @@
 
 import json
 import random
-from pathlib import Path
 
+import published
 import pytest
 import tiny
 import torch
@@ -14,7 +14,6 @@ from tscompile import BuildError
 from tscompile.frontend import read_source
 from tscompile.verify import reference_logits
 
-SHARED = Path(__file__).parents[3] / "shared/models"
 FACTORS = {"short_factor": [1 + i / 9 for i in range(16)], "long_factor": [2 + i for i in range(16)]}
 LINEAR = {"rope_type": "linear", "factor": 3.0}
 YARN = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
@@ -135,9 +134,7 @@ def test_gemma_with_a_vision_model_nests_its_settings_and_tensors(tmp_path, capl
     [("Gemma-3-1B-it", 999_885_952), ("Phi-3-mini-128k-instruct", 3_821_079_552), ("Qwen3-0.6B", 596_049_920)],
 )
 def test_real_configurations(name, parameters, caplog):
-    if not SHARED.exists():
-        pytest.skip(f"needs the configurations in {SHARED}")
-    assert read_source(SHARED / name, None, True).info["parameters"] == parameters
+    assert read_source(published.located(name), None, True).info["parameters"] == parameters
     assert "have no effect" not in caplog.text
 
 

@@ -10,7 +10,7 @@ import tiny
 import torch
 import transformers
 from checkpoints import edit_tensors, edited
-from published import MODELS
+from published import config_of, located
 from safetensors.torch import load_file
 
 import tsrun
@@ -27,12 +27,6 @@ FP8_BLOCKS = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_blo
 FP4_VALUES = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6])
 
 
-def published(name):
-    if not MODELS.exists():
-        pytest.skip(f"needs the configurations in {MODELS}")
-    return json.loads((MODELS / name / "config.json").read_bytes())
-
-
 def with_mtp(tensors):
     layer, gain = "model.language_model.layers.3.", tensors["model.language_model.norm.weight"]
     copies = {key.replace(layer, "mtp.layers.0."): value for key, value in tensors.items() if key.startswith(layer)}
@@ -43,7 +37,7 @@ def with_mtp(tensors):
 
 def shrunk(folder, name, dtype=torch.bfloat16, full_width=False, changes=None, **saving):
     """With a vision tower and a layer for multi-token prediction, as published."""
-    settings = published(name)
+    settings = config_of(name)
     settings.pop("quantization_config", None)
     text = settings["text_config"]
     text |= {"num_hidden_layers": 4, "layer_types": text["layer_types"][:4], "vocab_size": 2048}
@@ -77,8 +71,7 @@ def assert_agrees(model, folder, limit, length=700):
     ("name", "parameters"), [*zip(NAMES, [752_393_024, 26_895_998_464, 26_895_998_464, 34_660_610_688], strict=True)]
 )
 def test_published_configurations_are_read_in_full(name, parameters, caplog):
-    published(name)
-    assert read_source(MODELS / name, None, True).info["parameters"] == parameters
+    assert read_source(located(name), None, True).info["parameters"] == parameters
     assert "have no effect" not in caplog.text
 
 
@@ -159,7 +152,7 @@ def nvfp4(weight):
 def test_the_formats_that_they_ship_in(tmp_path, load, name, target):
     """The reference is a plain checkpoint with the values that the codes stand for."""
     plain, folder = shrunk(tmp_path / "plain", name), shrunk(tmp_path / "coded", name)
-    settings = published(name).get("quantization_config", FP8_BLOCKS)
+    settings = config_of(name).get("quantization_config", FP8_BLOCKS)
     stored, values = {}, {}
     for key, weight in load_file(folder / "model.safetensors").items():
         module, encode = key.removesuffix(".weight"), None

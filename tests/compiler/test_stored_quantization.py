@@ -6,6 +6,7 @@ import logging
 import shutil
 from pathlib import Path
 
+import published
 import pytest
 import tiny
 import torch
@@ -24,7 +25,6 @@ from tsrun.sampling import Sampling
 from tsrun.step import Output, Step
 
 FIXTURES = Path(__file__).parents[1] / "fixtures" / "quantized"
-REAL = Path(__file__).parents[3] / "shared" / "models"
 SAMPLE_STRIDE = 67
 Q, DOWN = "model.layers.0.self_attn.q_proj", "model.layers.0.mlp.down_proj"
 
@@ -356,11 +356,9 @@ def test_skips_and_unknown_settings_are_listed(tmp_path, caplog):
     ],
 )
 def test_published_settings_are_understood(checkpoint, caplog, model):
-    if not (REAL / model).is_dir():
-        pytest.skip(f"needs {REAL / model}")
     tensors = Safetensors(checkpoint("llama"))
     caplog.clear()
-    assert unpack(tensors, Config(read_json(REAL / model / "config.json")), REAL / model) is not tensors
+    assert unpack(tensors, Config(published.config_of(model)), published.located(model)) is not tensors
     assert not caplog.messages
 
 

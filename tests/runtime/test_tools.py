@@ -2,10 +2,10 @@
 
 import json
 import random
-from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
+import published
 import pytest
 import tokenizers
 
@@ -15,7 +15,6 @@ from tsrun.request import Intake
 from tsrun.text.tokenizer import BREAK, Tokenizer
 from tsrun.text.vocabulary import take_apart
 
-MODELS = Path(__file__).parents[3] / "shared/models"
 QWEN, KIMI = "<|im_end|>", "<|im_end|>"
 DEEPSEEK = "<｜end▁of▁sentence｜>"
 # template: the end of a turn, whether it writes reasoning, whether it writes parallel calls
@@ -64,10 +63,8 @@ class Family:
     """A template over a tokenizer of bytes, in which the markers are special tokens, added ones or mere text."""
 
     def __init__(self, name, markers="special"):
-        if not MODELS.exists():
-            pytest.skip("needs the published chat templates in ../shared/models")
         self.end, self.thinks, self.parallel = TEMPLATES.get(name, (QWEN, False, False))
-        source = (MODELS / f"{name}.jinja").read_text("utf-8")
+        source = published.located(f"{name}.jinja").read_text("utf-8")
         alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
         library = tokenizers.Tokenizer(tokenizers.models.BPE({text: n for n, text in enumerate(alphabet)}, []))
         library.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)

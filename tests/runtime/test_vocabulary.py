@@ -1,8 +1,8 @@
 """A partial tokenizer must give exactly what the whole one does."""
 
 import random
-from pathlib import Path
 
+import published
 import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
@@ -32,10 +32,8 @@ def trained(kind):
 
 @pytest.mark.parametrize("kind", ["smol", "qwen", "bytes", "unknown", "unigram"])
 def test_partial_and_whole_agree_with_the_library(kind, smol, monkeypatch):
-    folders = {"smol": Path(smol), "qwen": Path(__file__).parents[3] / "shared/models/Qwen2.5-0.5B-Instruct"}
-    if kind in folders and not folders[kind].exists():
-        pytest.skip("needs Qwen's tokenizer beside the checkout")
-    original = Tokenizer.from_file(str(folders[kind] / "tokenizer.json")) if kind in folders else trained(kind)
+    folder = published.located("Qwen2.5-0.5B-Instruct") if kind == "qwen" else smol
+    original = Tokenizer.from_file(f"{folder}/tokenizer.json") if kind in ("smol", "qwen") else trained(kind)
     monkeypatch.setattr(vocabulary, "PARTIAL_CHARACTERS", 10**9)
     stored = vocabulary.Vocabulary(Members(vocabulary.take_apart(original.to_str().encode())))
     corpus, rng = CORPUS.read_text("utf-8"), random.Random(0)
