@@ -81,6 +81,7 @@ def save(folder, name, **changes):
         level |= {key: 2 for key in ("bos_token_id", "eos_token_id", "pad_token_id") if key in level}
     plain = {key: value for key, value in text.items() if key not in ("model_type", "quantization_config", "auto_map")}
     config = transformers.AutoConfig.for_model(RELATIVES.get(text["model_type"], text["model_type"]), **plain)
+    torch.manual_seed(0)
     with torch.device(device := "cuda" if torch.cuda.is_available() else "cpu"):
         model = tiny.randomised(transformers.AutoModelForCausalLM.from_config(config, dtype=config.dtype))
     model.save_pretrained(folder)
