@@ -12,15 +12,15 @@ def narrow_to_outputs(graph: Graph, tokens: int) -> Graph:
 
     A step of one token has nothing to choose, and a small step too little to gain.
     """
-    choice = next((node for node in graph.nodes if node.inputs[1:] == ("outputs",)), None)
-    if choice is None or 1 < tokens <= MAX_SEQUENCES:
+    choices = [node for node in graph.nodes if node.inputs[1:] == ("outputs",)]
+    if not choices or 1 < tokens <= MAX_SEQUENCES:
         return graph
-    cut = graph.nodes.index(choice)
+    cut, whole = graph.nodes.index(choices[0]), {node.outputs[0]: node.inputs[0] for node in choices}
     while tokens > 1 and isinstance(graph.nodes[cut - 1].op, Linear | Norm | Elementwise | Unzip | AllReduce):
         cut -= 1
     builder = Builder(graph)
     builder.nodes = list(graph.nodes[:cut])
-    tail = [node.renamed({choice.outputs[0]: choice.inputs[0]}) for node in graph.nodes[cut:] if node is not choice]
+    tail = [node.renamed(whole) for node in graph.nodes[cut:] if node not in choices]
     made = {name for node in tail for name in node.outputs}
     entering = dict.fromkeys(name for node in tail for name in node.inputs if name not in made)
     narrowed = {
