@@ -28,6 +28,12 @@ class Place:
     rates: HitRates
     read: int = 0  # positions that the draft model has keys and values for
     guesses: list[int] = field(default_factory=list)  # the last that it made, if they are not yet scored
+    shared: int = 0  # pages that the prefix cache had when it last read
+    private: list[int] = field(default_factory=list)  # the pages after those
+
+    def holds(self, pages: list[int]) -> bool:
+        """A page that fills up is exchanged for its twin if the prefix cache has one, perhaps one not yet read."""
+        return pages[self.shared : self.shared + len(self.private)] == self.private
 
     def score(self, tokens: list[int]) -> None:
         """`tokens` are those that came in the place of the guesses."""
@@ -51,7 +57,7 @@ class Drafter:
         self._places.pop(sequence, None)
 
     def place(self, sequence: "Sequence") -> Place:
-        if sequence not in self._places:
+        if not ((place := self._places.get(sequence)) and place.holds(sequence.lease.pages)):
             pages = sum(1 for _ in takewhile(lambda node: node.drafted, sequence.lease.nodes))
             read = min(pages * self._page_tokens, len(sequence.tokens) - 1) - self._shift
             self._places[sequence] = Place(HitRates(self.rates), max(read, 0))
@@ -69,12 +75,15 @@ class Drafter:
         return min(MOST_BEHIND, self._largest // streams)
 
     def guesses(self, streams: list["Sequence"]) -> dict["Sequence", tuple[list[int], list[float]]]:
-        """For each stream that is ready, the seats in which its guesses will be, and their chances."""
-        found = {}
+        """For each stream that is ready, the seats in which its guesses will be, and their chances.
+
+        None is ready while one is well behind, since only a step with no guesses catches up.
+        """
+        found, ready = {}, max(map(self._behind, streams)) <= self._most_behind(len(streams))
         for index, sequence in enumerate(streams):
             if (place := self._places.get(sequence)) and place.guesses:
                 place.score(sequence.tokens[place.read + self._shift :])
-            if 0 < self._behind(sequence) <= self._most_behind(len(streams)):
+            if ready and self._behind(sequence):
                 depths, rates = (
                     range(min(LONGEST_DRAFT, sequence.max_tokens - sequence.requested - 1)),
                     self._places[sequence].rates,
@@ -93,6 +102,7 @@ class Drafter:
         tokens = sequence.tokens[place.read + self._shift :][:count]
         step.add([min(token, last) for token in tokens], place.read, sequence.lease.pages)  # its padding may be shorter
         place.read += count
+        place.shared, place.private = len(sequence.lease.nodes), sequence.lease.private
         for node in sequence.lease.nodes[: place.read // self._page_tokens]:
             node.drafted = True
 
