@@ -7,15 +7,16 @@ from tscompile.ir.compressed import Compressed, Recalling
 from tscompile.ir.constants import Literal
 from tscompile.ir.graph import Builder, Graph
 from tscompile.ir.ops import CacheWrite, expect
-from tscompile.ir.types import ITEM_BYTES, Cache, DType, Hidden, Panels, Ring, Type, Weight
+from tscompile.ir.types import ITEM_BYTES, Cache, DType, Panels, Ring, Type, Weight
 from tscompile.passes.dtypes import is_coarse
+from tscompile.passes.hidden import page_hidden
 from tscompile.targets import Cpu, Target
 
 
 def place_rings(types: dict[str, Type]) -> tuple[dict[str, tuple[int, int]], int, int]:
     """Each ring's page in a state and first element there; the bytes that a page needs; and the pages of a state."""
     sizes = {name: kind.bytes for name, kind in types.items() if isinstance(kind, Ring)}
-    cached = sum(kind.page_bytes for kind in types.values() if isinstance(kind, Cache) and not isinstance(kind, Hidden))
+    cached = sum(kind.page_bytes for kind in types.values() if isinstance(kind, Cache))
     page_bytes = max([cached, *sizes.values()])
     places, filled = {}, list[int]()
     for name in sorted(sizes, key=lambda name: -sizes[name]):
@@ -35,6 +36,7 @@ def page_compressed(graph: Graph, target: Target, quantized_cache: bool = False)
         return replace(graph, notes=())
     if quantized_cache:
         raise BuildError("--kv-dtype is not implemented for compressed attention, whose cache is small. Leave it out.")
+    graph = page_hidden(graph, target)  # hidden states enlarge a page, so more rings fit in one
     builder, numbers = Builder(graph), {}
     dtype: DType = "bf16" if is_coarse(graph) else "f32"
     arithmetic = "f32" if isinstance(target, Cpu) and target.matrix_layout(dtype).run == 1 else dtype
@@ -45,9 +47,9 @@ def page_compressed(graph: Graph, target: Target, quantized_cache: bool = False)
         inputs, outputs = list(node.inputs), list(node.outputs)
         for place in op.cached:
             width, page = builder.width(inputs[place]), target.page_tokens
-            kind = Cache(1, width, page, width, dtype, Panels(1, 16), False, arithmetic, every=min(op.rate, page))
+            kind = Cache(1, width, page, width, dtype, Panels(1, 16), False, arithmetic, every=min(op.rate or 1, page))
             inputs[place] = builder(CacheWrite(kind), inputs[place], "slots")
-        if isinstance(op, Recalling):
+        if isinstance(op, Recalling) and op.recalled:
             ring = Ring(op.span, sum(builder.width(inputs[place]) for place in op.recalled), dtype)
             op = replace(op, ring=ring)
             inputs.append(builder.fresh("w", Weight((2,), "f32")))

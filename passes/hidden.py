@@ -5,6 +5,7 @@ from dataclasses import replace
 from tscompile.errors import BuildError
 from tscompile.ir.graph import Builder, Graph, Node
 from tscompile.ir.ops import Gather, Keep, Linear, Norm, Recall
+from tscompile.ir.streams import HyperConnection
 from tscompile.ir.types import Hidden
 from tscompile.targets import Target
 
@@ -19,6 +20,19 @@ def keep_hidden(graph: Graph) -> Graph:
     hidden = builder(norm.op, choice.inputs[0], *norm.inputs[1:])
     builder(Keep(Hidden.of(builder.width(hidden))), hidden, "slots")
     builder.nodes += [Node(Gather(), (hidden, "outputs"), norm.outputs), head]
+    return builder.finish(graph.result)
+
+
+def keep_streams(graph: Graph) -> Graph:
+    """For a head that reads the streams which the last hyper-connection sums."""
+    builder = Builder(graph)
+    for node in graph.nodes:
+        if isinstance(op := node.op, HyperConnection) and op.last:
+            streams = builder.fresh(op.name, graph.types[node.inputs[4]])
+            builder.emit(replace(op, kept=True), *node.inputs, outputs=(*node.outputs, streams))
+            builder(Keep(Hidden.of(builder.width(streams))), streams, "slots")
+        else:
+            builder.nodes.append(node)
     return builder.finish(graph.result)
 
 

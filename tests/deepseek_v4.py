@@ -7,9 +7,13 @@ import published
 import tiny
 import torch
 import transformers
+from checkpoints import edit_tensors
 from safetensors.torch import load_file, save_file
+from transformers.masking_utils import create_sliding_window_causal_mask
 
+from tscompile.checkpoint.source import locate
 from tscompile.ir.quantized import FP4_VALUES
+from tscompile.verify import load_reference
 
 KINDS = ["sliding_attention", "compressed_sparse_attention", "heavily_compressed_attention"]
 TINY = {
@@ -22,6 +26,7 @@ TINY = {
 }
 # The published layers, but for its repeats: a window alone, indexed, heavily compressed, and indexed with no table.
 FEW_LAYERS = {"num_hidden_layers": 4, "compress_ratios": [0, 4, 128, 4, 0], "num_hash_layers": 2, "vocab_size": 301}
+NARROW = {"hidden_size": 128, "moe_intermediate_size": 128, "q_lora_rank": 128, "o_lora_rank": 128}
 CODED = re.compile(r".*\.(attn\.(wq_a|wq_b|wkv|wo_a|wo_b|indexer\.wq_b)|w[123])\.weight")
 
 
@@ -74,3 +79,64 @@ def save_as_shipped(folder, **changes):
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     (folder / "config.json").write_text(json.dumps(whole))
     return folder
+
+
+class Predictor:
+    """Rewrites a checkpoint so that its last layer is the one for multi-token prediction, and is both in torch.
+
+    That layer follows DeepSeek's MTPBlock, with transformers' modules for its block.
+    """
+
+    def __init__(self, folder):
+        self.whole = load_reference(locate(folder), torch.float32).requires_grad_(False)
+        config, settings = self.whole.config, json.loads((folder / "config.json").read_bytes())
+        self.block, width = self.whole.model.layers.pop(-1), config.hidden_size
+        self.parts = tiny.randomised(
+            torch.nn.ModuleDict(
+                {name: type(self.whole.model.norm)(width, config.rms_norm_eps) for name in ("enorm", "hnorm", "norm")}
+                | {name: torch.nn.Linear(width, width, bias=False) for name in ("e_proj", "h_proj")}
+                | {"hc_head": type(self.whole.model.hc_head)(config)}
+            ).requires_grad_(False)
+        )
+        own = {name.replace("hc_head.hc", "hc_head"): tensor for name, tensor in self.parts.state_dict().items()}
+        for name in ("e_proj", "h_proj") if "quantization_config" in settings else ():
+            coded = _coded(own[f"{name}.weight"], is_expert=False)
+            self.parts[name].weight.copy_(coded["weight"].float() * coded["scale"].float().kron(torch.ones(128, 128)))
+            own |= {f"{name}.{part}": array for part, array in coded.items()}
+        own["emb.tok_emb.weight"], last = torch.zeros(1), config.num_hidden_layers - 1
+        edit_tensors(
+            folder,
+            lambda tensors: (
+                {re.sub(rf"^(model\.)?layers\.{last}\.", "mtp.0.", name): tensor for name, tensor in tensors.items()}
+                | {f"mtp.0.{name}": tensor for name, tensor in own.items()}
+            ),
+        )
+        (folder / "config.json").write_text(json.dumps(settings | {"num_hidden_layers": last}))
+        self.folder = folder
+
+    def streams(self, ids):
+        """The model's last, ahead of their sum."""
+        seen = []
+        with self.whole.model.hc_head.register_forward_pre_hook(lambda _, inputs: seen.extend(inputs)):
+            self.whole(torch.tensor([ids]), use_cache=False)
+        return seen[0][0]
+
+    def __call__(self, streams, following):
+        """The layer's logits and its own streams, from each position's streams and the token that follows it."""
+        parts, model, positions = self.parts, self.whole.model, torch.arange(len(following))[None]
+        embedded = model.embed_tokens(torch.tensor([following]))
+        x = parts.e_proj(parts.enorm(embedded))[:, :, None] + parts.h_proj(parts.hnorm(streams))
+        mask = create_sliding_window_causal_mask(
+            config=model.config, inputs_embeds=embedded, attention_mask=None, cache=None, position_ids=positions
+        )
+        rope = {"main": model.rotary_emb(embedded, position_ids=positions, layer_type="main")}
+        x = self.block(x, attention_mask={KINDS[0]: mask}, position_ids=positions, position_embeddings=rope)
+        return self.whole.lm_head(parts.norm(parts.hc_head(x)))[0], x[0]
+
+    def guesses(self, tokens, guesses):
+        """The logits behind each guess. From the second on, the layer reads its own streams."""
+        streams = self.streams(tokens[:-1])
+        for depth in range(len(guesses)):
+            logits, own = self(streams, tokens[1:] + guesses[:depth])
+            streams = torch.cat([streams, own[-1:]])
+        return logits[-len(guesses) :]

@@ -20,8 +20,9 @@ from tscompile.ir.graph import Graph, MemoryPlan
 from tscompile.ir.ops import Banked, Product, expect
 from tscompile.ir.quantized import Data
 from tscompile.ir.recurrent import GatedDelta
+from tscompile.ir.streams import HyperConnection
 from tscompile.ir.types import ITEM_BYTES, Cache, Hidden, Weight, round_up
-from tscompile.passes.hidden import keep_hidden, page_hidden
+from tscompile.passes.hidden import keep_hidden, keep_streams, page_hidden
 from tscompile.passes.states import fit_states
 from tscompile.quant.options import Lossy, Prepared
 from tscompile.quant.store import Store
@@ -77,7 +78,10 @@ def read_draft(choice: PathLike | None, model: Source) -> Source | None:
 
 def serving(model: Source, draft: Source | None) -> Source:
     """The model as its draft needs it. It precedes calibration, which would otherwise rescale the hidden state."""
-    return replace(model, graph=keep_hidden(model.graph)) if draft and _is_head(draft.graph) else model
+    if not (draft and _is_head(draft.graph)):
+        return model
+    has_streams = any(isinstance(node.op, HyperConnection) for node in draft.graph.nodes)
+    return replace(model, graph=(keep_streams if has_streams else keep_hidden)(model.graph))
 
 
 def _prefixed(constant: Any) -> Any:

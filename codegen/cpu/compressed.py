@@ -64,15 +64,16 @@ class _Sparse(LatentWalk):
 
     def __init__(self, context: Context) -> None:
         self.op, self.names = expect(context.spec.anchor.op, SparseAttention), context.spec.anchor.inputs
-        self.recall, size, target = Recall(context), self.op.head_dim, context.target
-        dtype = self.recall.ring.dtype if target.matrix_layout(self.recall.ring.dtype).run > 1 else "f32"
+        self.recall, size, target = self.op.ring and Recall(context), self.op.head_dim, context.target
+        stored = (self.op.ring or context.spec.type(self.names[1], Cache)).dtype
+        dtype = stored if target.matrix_layout(stored).run > 1 else "f32"
         kind = Cache(1, size, target.page_tokens, size, dtype, Panels(), False, dtype)
         self.staged = Memory.on_stack(kind.head_size, dtype)
         super().__init__(context, self.op.scale, [(self.names[0], self.staged, kind)])
 
     def _stage(self, run: Run, row: Expr, position: Expr, window: Expr, first: Expr, count: Expr) -> None:
         """Keys are numbered back from the token through its window, and then through its entries."""
-        op, context, place = self.op, self.context, self.recall.place(run)
+        op, context, place = self.op, self.context, self.recall and self.recall.place(run)
         with tir.loop(count) as local:
             key = let(first + local)
 
@@ -81,13 +82,19 @@ class _Sparse(LatentWalk):
                     values = vectors.narrow(read(0, part * self.piece, self.piece), self.staged.dtype, self.target)
                     self.staged.store(local * op.head_dim + part * self.piece, values)
 
+            def cached(name: str, rate: int, entry: Expr) -> None:
+                start = entry_place(context, name, rate, run.pages, entry)
+                copy(lambda _, column, lanes: vectors.read(context.memory[name], start + column, lanes))
+
             def recent() -> None:
-                self.recall.fetch(run, place, let(position - key), copy)
+                if self.recall:
+                    self.recall.fetch(run, place, let(position - key), copy)
+                else:
+                    cached(self.names[1], 1, position - key)
 
             def pooled() -> None:
                 entry = index(context.read(self.names[5], row, key - window, 1)) if op.picks else key - window
-                start = entry_place(context, self.names[4], op.rate, run.pages, entry)
-                copy(lambda _, column, lanes: vectors.read(context.memory[self.names[4]], start + column, lanes))
+                cached(self.names[4], op.rate, entry)
 
             tir.first_case([(key < window, recent), (None, pooled)][: 1 + bool(op.rate)])
 
@@ -123,4 +130,5 @@ class _Sparse(LatentWalk):
 
 def emit_attention(context: Context) -> None:
     (walk := _Sparse(context)).emit()
-    walk.recall.remember()
+    if walk.recall:
+        walk.recall.remember()

@@ -27,6 +27,8 @@ class _Connection:
         if not self.earlier:
             return [y] * count
         sources = [y, *(read(self.earlier[0], row, i * self.width + column, lanes) for i in range(count))]
+        if not self.earlier[1:]:
+            return [let(y + stream) for stream in sources[1:]]
         streams = [splat(0.0, lanes)] * count
         for i, source in enumerate(sources):
             gates = (splat(read(self.earlier[1], row, i * count + j, 1), lanes) for j in range(count))

@@ -84,9 +84,9 @@ def _sparse_attention(spec: Spec, rows: int) -> list[Program]:
     attend = program_of(spec, [ceil_div(heads, schedule.m), schedule.splits or 1, rows], {}, **values)
     columns = op.head_dim if schedule.splits else max(16, power_of_two(op.rotary))
     height = max(1, min(power_of_two(heads), 4096 // (columns * (schedule.splits or 1))))
-    across, ring_columns = ceil_div(heads, height), min(op.head_dim, max(8, 4096 // values["padded_span"]))
+    across, ring_columns = ceil_div(heads, height), min(op.head_dim, max(8, 4096 // power_of_two(op.span)))
     values |= {"rows": rows, "columns": columns, "height": height, "across": across, "ring_columns": ring_columns}
-    grid = [rows * across + values["sequence_limit"] * (op.head_dim // ring_columns), 1, 1]
+    grid = [rows * across + values["sequence_limit"] * (op.head_dim // ring_columns) * bool(op.ring), 1, 1]
     return [attend, program_of(spec, grid, {}, "finish_sparse", **values)]
 
 

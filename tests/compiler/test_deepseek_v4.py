@@ -10,6 +10,7 @@ import pytest
 import tiny
 import torch
 from checkpoints import assert_matches, edit_tensors, last_logits
+from deepseek_v4 import NARROW
 
 import tscompile
 import tsrun
@@ -25,7 +26,6 @@ from tsrun.step import Output, Step
 slow = pytest.mark.slow
 OTHER_CPUS = [pytest.param(name, marks=slow) for name in ("x86-64-avx512", "x86-64-avx2")]
 INDEXED_LAYER = {"num_hidden_layers": 1, "layer_types": deepseek_v4.KINDS[1:2], "sliding_window": 3}
-NARROW = {"hidden_size": 128, "moe_intermediate_size": 128, "q_lora_rank": 128, "o_lora_rank": 128}
 
 
 @pytest.fixture(scope="module")

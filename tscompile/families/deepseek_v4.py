@@ -10,26 +10,28 @@ from tscompile.checkpoint.config import Config
 from tscompile.errors import CheckpointError
 from tscompile.families.blocks import ACTIVATIONS, Network
 from tscompile.families.experts import Mixture, aligned, read_route
+from tscompile.families.heads import offer, stand_in
 from tscompile.families.rope import read_rope, rope_settings
 from tscompile.ir import ops
-from tscompile.ir.compressed import Pool, Select, SparseAttention
+from tscompile.ir.compressed import Pool, Select, SparseAttention, WindowAttention
 from tscompile.ir.constants import Literal
-from tscompile.ir.quantized import as_float
+from tscompile.ir.quantized import as_float, rearrange_rows
 from tscompile.ir.streams import HyperConnection
-from tscompile.ir.types import Weight
+from tscompile.ir.types import Hidden, Weight
 
 SLIDING, INDEXED, HEAVY = "sliding_attention", "compressed_sparse_attention", "heavily_compressed_attention"
 RATIOS = {0: SLIDING, 4: INDEXED, 128: HEAVY}
 SCORINGS: dict[str, ops.Scoring] = {"sqrtsoftplus": "sqrtsoftplus", "sigmoid": "sigmoid"}
 LONGEST_CONTEXT = 2**24  # positions and entries are numbered in f32
+HEAD = "model.mtp.0"
 
 # From DeepSeek's names, or the mixture of the two that transformers saves, to those of transformers' modules.
 NAMES = {
-    **{r"^model\.": "", r"^embed\.": "embed_tokens.", r"^head\.": "lm_head.", r"^hc_head_": "hc_head.hc_"},
+    **{r"^model\.": "", r"^embed\.": "embed_tokens.", r"^head\.": "lm_head.", r"\bhc_head_": "hc_head.hc_"},
     **{r"\.attn\.": ".self_attn.", r"\.ffn\.": ".mlp.", r"\.hc_(attn|ffn)_": r".\1_hc."},
     **{r"\.attn_norm\.": ".input_layernorm.", r"\.ffn_norm\.": ".post_attention_layernorm."},
     **{r"attn\.indexer\.(compressor\.)?": "attn.compressor.indexer.", r"indexer\.weights": "indexer.scorer.weights"},
-    **{r"\.w([qo]_[ab]|kv|gate)\.": r".\1_proj.", r"\.q_norm\.": ".q_a_norm.", r"\.norm\.": ".kv_norm."},
+    **{r"\.w([qo]_[ab]|kv|gate)\.": r".\1_proj.", r"\.q_norm\.": ".q_a_norm.", r"(\D)\.norm\.": r"\1.kv_norm."},
     **{r"\.ape$": ".position_bias", r"\.attn_sink$": ".sinks", r"\.gate\.bias$": ".gate.e_score_correction_bias"},
     **{r"\.w1\.": ".gate_proj.", r"\.w2\.": ".down_proj.", r"\.w3\.": ".up_proj.", r"^(?!lm_head)": "model."},
 }
@@ -136,8 +138,8 @@ class _Model:
     def exact(self, name: str, *shape: int) -> str:
         return self.net.rearranged(name, shape, Weight(shape, "f32"), as_float)
 
-    def connect(self, y: str, name: str, earlier: list[str], last: bool = False) -> tuple[str, ...]:
-        op, count = replace(self.connection, last=last), self.connection.streams
+    def connect(self, y: str, name: str, earlier: list[str], last: bool = False, kept: bool = False) -> tuple[str, ...]:
+        op, count = replace(self.connection, last=last, kept=kept), self.connection.streams
         repeats = torch.tensor([count, count, count * count][: 1 if last else 3])
         scales = self.net.rearranged(
             f"{name}scale",
@@ -154,7 +156,7 @@ class _Model:
         bias = self.exact(f"{name}.position_bias", rate, runs * width)
         return self.net(Pool(rate=rate, span=runs * rate), values, gates, bias)
 
-    def attention(self, x: str, name: str, kind: str) -> str:
+    def attention(self, x: str, name: str, kind: str, form: type[SparseAttention]) -> str:
         """The norms of q, the keys and the entries stand together, so that they can share a launch."""
         net, config, size, rate = self.net, self.net.config, self.head_dim, self.rates[kind]
         table, indexer = self.tables[kind != SLIDING, size, 0], f"{name}.compressor.indexer"
@@ -181,7 +183,7 @@ class _Model:
             for part, width in widths.items()
         ]
         window, rotary = _at_most(config, "sliding_window", 128, 1024), 2 * len(self.ropes[kind != SLIDING].frequencies)
-        op = SparseAttention(rate=rate, span=window, head_dim=size, rotary=rotary, scale=size**-0.5)
+        op = form(rate=rate, span=window, head_dim=size, rotary=rotary, scale=size**-0.5)
         if kind == INDEXED:
             op = replace(op, picks=_at_most(config, "index_topk", 512, 2048))
             select = Select(rate=rate, picks=op.picks, head_dim=self.index_dim, most=max(1, net.max_context // rate))
@@ -189,17 +191,37 @@ class _Model:
         mixed = net(op, q, keys, self.exact(f"{name}.sinks", self.heads), table, *entries)
         return self.project_out(mixed, name)
 
+    def banked(self, tensor: str) -> str:
+        if self.net.column_order(tensor):
+            raise CheckpointError(f"{tensor} is quantized in activation order. Use a checkpoint with desc_act false.")
+        return tensor
+
     def project_out(self, mixed: str, name: str) -> str:
         net, width = self.net, self.groups * aligned(self.net.config, "o_lora_rank", 1024)
-        if net.column_order(tensor := f"{name}.o_a_proj.weight"):
-            raise CheckpointError(f"{tensor} is quantized in activation order. Use a checkpoint with desc_act false.")
-        weight = net.weight(tensor, width, net.width(mixed) // self.groups)
+        weight = net.weight(self.banked(f"{name}.o_a_proj.weight"), width, net.width(mixed) // self.groups)
         grouped = net(ops.Banked((width,), banks=self.groups, slots=self.groups), mixed, weight)
         return net.linear(grouped, f"{name}.o_b_proj", self.hidden, bias=False)
 
     def named_experts(self, name: str) -> str:
         route = self.mixture.route
         return self.net(ops.Gather(), self.net.numbers(name, (self.vocabulary, route.picks), route.experts), "tokens")
+
+    def layer(
+        self,
+        y: str,
+        earlier: list[str],
+        name: str,
+        kind: str,
+        named: str | None = None,
+        form: type[SparseAttention] = SparseAttention,
+    ) -> tuple[str, list[str]]:
+        """From the last block's result, with the streams and gates before it, to the same after this layer."""
+        x, *earlier = self.connect(y, f"{name}.attn_hc.", earlier)
+        x = self.net.rms_norm(x, f"{name}.input_layernorm", self.epsilon)
+        y = self.attention(x, f"{name}.self_attn", kind, form)
+        x, *earlier = self.connect(y, f"{name}.ffn_hc.", earlier)
+        x = self.net.rms_norm(x, f"{name}.post_attention_layernorm", self.epsilon)
+        return self.mixture(x, f"{name}.mlp", named), earlier
 
     def logits(self) -> str:
         net = self.net
@@ -216,18 +238,33 @@ class _Model:
         ]
         self.tables = {form: self.table(*form) for form in dict.fromkeys(forms)}
         for layer, kind in enumerate(self.kinds):
-            name = f"model.layers.{layer}"
-            x, *earlier = self.connect(y, f"{name}.attn_hc.", earlier)
-            y = self.attention(net.rms_norm(x, f"{name}.input_layernorm", self.epsilon), f"{name}.self_attn", kind)
-            x, *earlier = self.connect(y, f"{name}.ffn_hc.", earlier)
-            x = net.rms_norm(x, f"{name}.post_attention_layernorm", self.epsilon)
-            y = self.mixture(x, f"{name}.mlp", named.get(layer))
+            y, earlier = self.layer(y, earlier, f"model.layers.{layer}", kind, named.get(layer))
         (x,) = self.connect(y, "model.hc_head.hc_", earlier, last=True)
         x = net.rms_norm(net(ops.Gather(), x, "outputs"), "model.norm", self.epsilon)
         return net.head(x, embedding, net.config.flag("tie_word_embeddings", False))
 
+    def head(self) -> str:
+        """Multi-token prediction: a layer whose streams begin as projections of the model's last and of a token."""
+        net, count, width, layers = self.net, self.connection.streams, self.hidden, len(self.kinds)
+        if (net.config.get("compress_ratios") or [])[layers : layers + 1] not in ([], [0]):
+            net.config.refuse("compress_ratios", f"the entry after those of the {layers} layers must be 0")
+        kind = net.claim(tensor := self.banked(f"{HEAD}.h_proj.weight"), (width, width))
+        embedding, last = (stand_in(net, self.vocabulary, width, kind.dtype) for _ in range(2))
+        y = net.rms_norm(net(ops.Gather(), embedding, "tokens"), f"{HEAD}.enorm", self.epsilon)
+        y, hidden = net.linear(y, f"{HEAD}.e_proj", width, bias=False), Hidden.of(count * width)
+        streams = net.rms_norm(net.emit(ops.Recall(hidden), "slots")[0], f"{HEAD}.hnorm", self.epsilon, width)
+        for_each = partial(rearrange_rows, lambda rows: torch.cat([rows] * count))
+        copies = net.rearranged(tensor, kind.shape, replace(kind, shape=(count * width, width)), for_each)
+        streams = net(ops.Banked((count * width,), banks=count, slots=count), streams, copies)
+        y, earlier = self.layer(y, [streams], HEAD, SLIDING, form=WindowAttention)
+        ends = self.connect(y, f"{HEAD}.hc_head.hc_", earlier, last=True, kept=True)
+        x, streams = (net(ops.Gather(), end, "outputs") for end in ends)
+        net(ops.Keep(hidden), streams, "sinks")
+        return net(ops.Linear((self.vocabulary,)), net.rms_norm(x, f"{HEAD}.norm", self.epsilon), last)
+
 
 def deepseek_v4(net: Network) -> str:
     net.rename(NAMES)
-    net.skip(r"model\.mtp\..*", "multi-token prediction")
-    return _Model(net).logits()
+    model = _Model(net)
+    offer(net, model.head, HEAD, "h_proj", r"model\.mtp\..*")
+    return model.logits()

@@ -1,7 +1,7 @@
 """Draft heads: one more layer, which guesses from the model's hidden state and the token that followed it."""
 
 import re
-from dataclasses import replace
+from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
@@ -12,9 +12,10 @@ from tscompile.families.decoder import Decoder
 from tscompile.ir.constants import Stored
 from tscompile.ir.ops import Add, Gather, Keep, Linear, Recall
 from tscompile.ir.quantized import TORCH_DTYPES, Data, as_float
-from tscompile.ir.types import Hidden, Weight
+from tscompile.ir.types import DType, Hidden, Weight
 
 TRAINED_HEAD = "tscompile_draft_head"  # the model_type that `tscompile draft` writes
+COPIES = r"\.(embed_tokens|emb\.tok_emb|(shared_head\.)?head)\..*"  # of the model's embedding and last matrix
 
 
 class HeadNames(NamedTuple):
@@ -30,13 +31,18 @@ def _half(side: int, kind: Weight, data: Data) -> torch.Tensor:
     return as_float(data).chunk(2, 1)[side].to(TORCH_DTYPES[kind.dtype])
 
 
+def stand_in(net: Network, vocabulary: int, width: int, dtype: DType) -> str:
+    """For the model's embedding or last matrix, which the build puts in its place."""
+    return net.constant(Stored("the model's"), Weight((vocabulary, width), dtype))
+
+
 def head(decoder: Decoder, names: HeadNames, layer: int) -> str:
-    """Its logits. The embedding and the last matrix only stand for the model's, which the build puts in their place."""
+    """Its logits."""
     net, width, stem = decoder.net, decoder.hidden, f"{names.prefix}."
     projection = f"{stem}{names.projection}.weight"
     half = Weight((width, width), net.claim(projection, (width, 2 * width)).dtype)
-    shared = replace(half, shape=(net.config.integer("vocab_size", decoder.vocabulary), width))
-    embedding, last = (net.constant(Stored("the model's"), shared) for _ in range(2))
+    vocabulary = net.config.integer("vocab_size", decoder.vocabulary)
+    embedding, last = (stand_in(net, vocabulary, width, half.dtype) for _ in range(2))
     embedded = decoder.norm(net(Gather(), embedding, "tokens"), stem + names.embedding_norm)
     hidden = decoder.norm(net.emit(Recall(Hidden.of(width)), "slots")[0], stem + names.hidden_norm)
     parts = (
@@ -50,23 +56,30 @@ def head(decoder: Decoder, names: HeadNames, layer: int) -> str:
     x = Decoder.layer(decoder, net(Add(), *parts), names.prefix + names.layer, layer)
     x = decoder.norm(net(Gather(), x, "outputs"), stem + names.norm)
     net(Keep(Hidden.of(width)), x, "sinks")
-    return net(Linear(shared.shape[:1]), x, last)
+    return net(Linear((vocabulary,)), x, last)
 
 
-def offer_head(decoder: Decoder, names: HeadNames, layer: int, tensors: str) -> None:
-    """A checkpoint's first layer for multi-token prediction makes every guess. `tensors` matches all such layers."""
-    net, what = decoder.net, "multi-token prediction"
+def offer(net: Network, make: Callable[[], str], prefix: str, sign: str, tensors: str) -> None:
+    """A checkpoint's first layer for multi-token prediction makes every guess, if it has the module `sign`.
+
+    `tensors` matches all such layers.
+    """
+    what = "multi-token prediction"
 
     def build() -> str:
-        logits = head(decoder, names, layer)
-        net.skip(re.escape(names.prefix) + r"\.(embed_tokens|shared_head\.head)\..*", None)  # copies of the model's
+        logits = make()
+        net.skip(re.escape(prefix) + COPIES, None)
         net.skip(tensors, f"further layers for {what}")
         return logits
 
-    if net.wants_head and net.tensors and f"{names.prefix}.{names.norm}.weight" in net.tensors:
+    if net.wants_head and net.tensors and f"{prefix}.{sign}.weight" in net.tensors:
         net.build_head = build
     else:
         net.skip(tensors, what)
+
+
+def offer_head(decoder: Decoder, names: HeadNames, layer: int, tensors: str) -> None:
+    offer(decoder.net, partial(head, decoder, names, layer), names.prefix, names.norm, tensors)
 
 
 def trained_head(net: Network) -> str:

@@ -114,3 +114,18 @@ class SparseAttention(Recalling):
         require(list(map(_width, [keys, *rest])) == widths, f"expected widths of {widths}")
         require(_width(q) == expect(sinks, Weight).shape[0] * self.head_dim, "each head needs a sink")
         return self._results(inputs, _width(q))
+
+
+@dataclass(frozen=True, kw_only=True)
+class WindowAttention(SparseAttention):
+    """The same with no entries, and with its keys cached by position. It has no state, so a draft can use it."""
+
+    rate: int = 0
+
+    @property
+    def recalled(self) -> tuple[int, ...]:
+        return ()
+
+    @property
+    def cached(self) -> tuple[int, ...]:
+        return (1,)

@@ -31,6 +31,8 @@ from tscompile.ir.types import Cache, Weight
 from tscompile.ir.weights import Reader, operand
 from tsrun.step import Step
 
+HIDDEN = "hidden"
+
 ACTIVATIONS: dict[ops.ActivationKind, Callable[[torch.Tensor], torch.Tensor]] = {
     "silu": functional.silu,
     "gelu": functional.gelu,
@@ -97,7 +99,7 @@ def step_inputs(step: Step) -> dict[str, torch.Tensor]:
 
 
 class Evaluator:
-    """Runs steps of a graph, keeping the keys and values of earlier ones."""
+    """Runs steps of a graph, keeping the keys and values of earlier ones. A head needs its model's `caches[HIDDEN]`."""
 
     def __init__(self, graph: Graph, read: Reader) -> None:
         self.graph, self.read = graph, read
@@ -159,6 +161,10 @@ class Evaluator:
                 return _heads(x, head_dim).repeat_interleave(times, 1).flatten(1)
             case ops.Copy():
                 return x
+            case ops.Keep():
+                return self._keep(HIDDEN, x, rest[0].tolist())
+            case ops.Recall():
+                return self.caches[HIDDEN][x], self.caches[HIDDEN]
             case ops.CacheWrite():
                 if len(rest) > 1:
                     x = (x / rest[1]).round().clamp(-127, 127) * rest[1]
@@ -213,7 +219,10 @@ class Evaluator:
         return _mix(products.flatten(1), routing[1]) if routing[1:] else products.flatten(1)
 
     def _remember(self, name: str, x: torch.Tensor, step: Step) -> torch.Tensor:
+        return self._keep(name, x, step.slots)
+
+    def _keep(self, name: str, x: torch.Tensor, slots: list[int]) -> torch.Tensor:
         cache = self.caches.get(name, x[:0])
-        self.caches[name] = functional.pad(cache, (0, 0, 0, max(0, max(step.slots) + 1 - len(cache))))
-        self.caches[name][step.slots] = x
+        self.caches[name] = functional.pad(cache, (0, 0, 0, max(0, max(slots, default=0) + 1 - len(cache))))
+        self.caches[name][slots] = x
         return self.caches[name]
