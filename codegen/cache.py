@@ -2,23 +2,9 @@
 
 import hashlib
 import os
-import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
-from typing import IO
 
-
-@contextmanager
-def replacing(path: Path) -> Iterator[IO[bytes]]:
-    """A file that takes the place of `path` only once it is whole."""
-    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".tscompile-") as folder:
-        draft = Path(folder) / "draft"
-        with draft.open("wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
+from tscompile.outputs import replacing
 
 
 def digest(*parts: object) -> str:

@@ -4,7 +4,6 @@ from functools import lru_cache
 from pathlib import Path
 
 from tscompile import provenance
-from tscompile.codegen.cache import replacing
 from tscompile.compilation import Compilation
 from tscompile.errors import BuildError
 from tscompile.fills import fill
@@ -14,6 +13,7 @@ from tscompile.ir.constants import Constant, Literal, Share
 from tscompile.ir.shares import for_rank
 from tscompile.ir.types import Weight
 from tscompile.ir.weights import Reader, packed
+from tscompile.outputs import replacing
 from tscompile.progress import bar
 from tscompile.report.facts import target_facts
 from tscompile.targets import MAX_SEQUENCES, Gpu

@@ -14,6 +14,7 @@ from tscompile.drafts import NO_DRAFT, read_draft, serving, with_draft
 from tscompile.errors import BuildError
 from tscompile.expectation import expect_logits
 from tscompile.frontend import PathLike, read_source
+from tscompile.outputs import check_output
 from tscompile.parallel import Parallel
 from tscompile.passes.half import refusal
 from tscompile.passes.sparse import check_budget
@@ -21,14 +22,6 @@ from tscompile.progress import bar
 from tscompile.quant.options import Lossy
 from tscompile.quant.store import Store
 from tscompile.targets import Gpu, Provider, Target
-
-
-def _check_output(path: Path) -> Path:
-    if path.is_dir() or not path.parent.is_dir() or (path.exists() and path.suffix != ".tsa"):
-        raise BuildError(
-            f"cannot write to {path}. Name a new file, or a .tsa file to replace, in a folder that exists."
-        )
-    return path
 
 
 def choose_targets(names: Sequence[str]) -> list[Target]:
@@ -77,11 +70,11 @@ def build(
     if sparse_attention is not None:
         check_budget(sparse_attention, chosen, {"--kv-dtype": kv_dtype, "--tp": parallel.ranks})
     measured = catalogue.read_schedules(Path(schedules)) if schedules else {}
-    path = _check_output(Path(output)) if output else None
+    path = check_output(Path(output), ".tsa") if output else None
     source = read_source(model, max_context, random_weights, head=draft is None, **reading)
     drafter = read_draft(draft, source)
     source.info["name"] = name or source.info["name"]
-    path = path or _check_output(Path(f"{source.info['name'].rpartition('/')[2]}.tsa"))
+    path = path or check_output(Path(f"{source.info['name'].rpartition('/')[2]}.tsa"), ".tsa")
     options: dict[str, object] = {"quant": quant, "bits": bits, "kv_dtype": kv_dtype, "fusion_depth": fusion_depth}
     try:
         with closing(Store(path.parent)) as store, closing(Store(path.parent)) as draft_store:

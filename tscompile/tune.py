@@ -18,13 +18,13 @@ from typing import Any
 
 from tscompile import targets
 from tscompile.assembly import write_artifact
-from tscompile.codegen.cache import replacing
 from tscompile.compilation import Compilation
 from tscompile.errors import BuildError
 from tscompile.frontend import PathLike, read_source
 from tscompile.ir.graph import Graph
 from tscompile.ir.ops import expect
 from tscompile.ir.schedule import Schedule
+from tscompile.outputs import check_output, replacing
 from tscompile.passes.candidates import candidates
 from tscompile.passes.memory import plan_memory
 from tscompile.passes.problems import problem_of
@@ -119,6 +119,7 @@ def tune(model: PathLike, target_name: str, output: Path, buckets: Sequence[int]
     if unknown := set(buckets) - set(target.buckets):
         raise BuildError(f"{target.name} has no bucket {min(unknown)}. Choose from {target.buckets}.")
     found = targets.read_schedules(output) if output.exists() else {}
+    check_output(output, ".json", output.suffix)  # whatever its name, it holds schedules
     source = read_source(model, None, random_weights=True)
     with closing(Store()) as store:
         prepared = Lossy(**lossy).apply(source, store, progress=False)

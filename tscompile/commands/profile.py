@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Option
 
 from tscompile.commands.options import ModelName, Revision
-from tscompile.errors import BuildError
+from tscompile.outputs import check_output, replacing
 
 
 def profile(
@@ -17,11 +17,9 @@ def profile(
     revision: Revision = None,
 ) -> None:
     """Count how often each expert is picked, for `build --tp`."""
-    from tscompile.codegen.cache import replacing
     from tscompile.parallel import measure_loads
 
-    if output.suffix != ".json" or output.is_dir() or not output.parent.is_dir():
-        raise BuildError(f"cannot write to {output}. Name a .json file in a folder that exists.")
+    check_output(output, ".json")
     loads = measure_loads(model, text, revision)
     with replacing(output) as file:
         file.write(json.dumps({"loads": loads}).encode())

@@ -3,8 +3,8 @@
 import os
 from pathlib import Path
 
-from tscompile.codegen.cache import replacing
 from tscompile.errors import BuildError
+from tscompile.outputs import replacing
 from tscompile.packaging import executable, image
 from tscompile.packaging.pins import PINS
 from tsrun.artifact import Artifact

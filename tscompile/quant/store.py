@@ -1,20 +1,22 @@
 """Finished weights wait on disk until the artifact is written, so that memory does not grow with the model."""
 
-import tempfile
+from contextlib import ExitStack
 from pathlib import Path
 
 import torch
 
 from tscompile.ir.quantized import Data, Quantized
 from tscompile.ir.types import Quantization
+from tscompile.outputs import scratch
 
 
 class Store:
     def __init__(self, folder: Path | None = None) -> None:
-        self._folder = tempfile.TemporaryDirectory(dir=folder, prefix=".tscompile-")
+        self._cleanup = ExitStack()
+        self._folder = self._cleanup.enter_context(scratch(folder))
 
     def _path(self, name: str) -> Path:
-        return Path(self._folder.name, name)
+        return self._folder / name
 
     def __contains__(self, name: str) -> bool:
         return self._path(name).exists()
@@ -29,4 +31,4 @@ class Store:
         return data
 
     def close(self) -> None:
-        self._folder.cleanup()
+        self._cleanup.close()

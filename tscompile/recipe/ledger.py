@@ -10,6 +10,7 @@ import tscompile
 import tsrun
 from tscompile import codegen, passes, provenance, targets
 from tscompile.codegen import cache
+from tscompile.outputs import replacing
 from tscompile.writer import to_json
 
 
@@ -37,7 +38,7 @@ class Ledger:
             return None
 
     def record(self, inputs: Any, value: Any) -> Any:
-        with cache.replacing(self._entry(inputs)) as file:
+        with replacing(self._entry(inputs)) as file:
             file.write(to_json(value))
         return value
 

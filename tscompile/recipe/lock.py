@@ -6,8 +6,8 @@ from pathlib import Path
 
 from tscompile.checkpoint.config import read_json
 from tscompile.checkpoint.source import COMMIT, locate
-from tscompile.codegen.cache import replacing
 from tscompile.errors import BuildError
+from tscompile.outputs import replacing
 
 log = logging.getLogger("tscompile")
 

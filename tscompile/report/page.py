@@ -8,8 +8,7 @@ from typing import Any
 
 import jinja2
 
-from tscompile.codegen.cache import replacing
-from tscompile.errors import BuildError
+from tscompile.outputs import check_output, replacing
 from tscompile.report import tensors, timing
 from tsrun.artifact import Artifact
 from tsrun.schema import Plan, TargetEntry
@@ -46,8 +45,7 @@ def _target(artifact: Artifact, target: TargetEntry, plan: Plan, profiles: timin
 
 
 def write_page(path: Path, output: Path, profiles: list[Path]) -> None:
-    if output.is_dir() or not output.parent.is_dir() or (output.exists() and output.suffix not in (".html", ".htm")):
-        raise BuildError(f"cannot write to {output}. Name a new file or an .html file, in a folder that exists.")
+    check_output(output, ".html", ".htm")
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("tscompile.report", "."), autoescape=True, trim_blocks=True, lstrip_blocks=True
     )

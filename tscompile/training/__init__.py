@@ -14,11 +14,11 @@ from safetensors.torch import save
 from torch import Tensor
 from torch.nn import functional
 
-from tscompile.codegen.cache import replacing
 from tscompile.errors import BuildError
 from tscompile.families.heads import TRAINED_HEAD
 from tscompile.frontend import PathLike, read_source
 from tscompile.ir.ops import expect
+from tscompile.outputs import replacing
 from tscompile.passes.hidden import keep_hidden
 from tscompile.progress import bar
 from tscompile.quant.samples import device
