@@ -121,5 +121,7 @@ def read_schedules(path: Path) -> dict[str, Schedule]:
     """A file that `tscompile tune` wrote."""
     try:
         return {problem: Schedule.parse(text) for problem, text in json.loads(path.read_bytes()).items()}
+    except OSError as error:
+        raise BuildError(f"cannot read {path}: {error.strerror}. `tscompile tune` writes such a file.") from None
     except (ValueError, TypeError, AttributeError) as error:
         raise BuildError(f"{path} is not a file of schedules ({error}). `tscompile tune` writes one.") from None

@@ -66,7 +66,7 @@ def write_artifact(
             for member, data in members.items():
                 writer.add(member, data)
             weights: dict[str, WeightEntry] = {}
-            weighted = compilation.draft.with_model if compilation.draft else graph
+            weighted = compilation.weighted
             for name, constant in weighted.constants.items():
                 kind = weighted.type(name, Weight)
                 own = [for_rank(constant, rank) for rank in range(ranks)] if ranks else [constant]

@@ -19,9 +19,7 @@ from tscompile.progress import bar
 from tscompile.quant.options import Prepared
 from tscompile.report.facts import bucket_facts
 from tscompile.targets import Cpu, Gpu, Provider, Target
-from tsrun.schema import (
-    Bucket,
-)
+from tsrun.schema import Bucket
 
 
 def _dumper(folder: Path | None, first: int) -> passes.Observer | None:
@@ -67,6 +65,11 @@ class Compilation:
         self.page_bytes = self.state_pages = 0
         self._plain = model.graph
         self.facts: list[dict[str, Any]] = []
+
+    @property
+    def weighted(self) -> Graph:
+        """A graph with every weight that the artifact stores, a draft's too."""
+        return self.draft.with_model if self.draft else self.graph
 
     def add_bucket(self, tokens: int) -> Graph:
         observe = _dumper(self._dump and self._dump / f"bucket-{tokens}", 1 + len(self._passes))

@@ -2,18 +2,15 @@
 
 import os
 from collections.abc import Sequence
-from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
 from tscompile.compilation import Compilation
-from tscompile.driver import choose_targets
-from tscompile.frontend import PathLike, read_source
+from tscompile.frontend import PathLike, Source
 from tscompile.ir.types import Weight
-from tscompile.parallel import Parallel
 from tscompile.passes.cost import CONTEXT
+from tscompile.planning import Planner
 from tscompile.quant.options import Lossy
-from tscompile.quant.store import Store
 from tscompile.targets import Gpu, Provider
 from tsrun.devices.base import KV_SHARE
 
@@ -55,50 +52,39 @@ class Forecast:
         }
         lines = (f"  {title:12} {value}" for title, value in rows.items() if value)
         place = f"{self.ranks} ranks of {self.target}" if self.ranks > 1 else self.target
-        title = f"{self.model} on {place}: {self.parameters:,} parameters" + "; sizes are for each rank" * (
-            self.ranks > 1
-        )
-        return "\n".join([title, *lines])
+        title = f"{self.model} on {place}: {self.parameters:,} parameters"
+        return "\n".join([title + "; sizes are for each rank" * (self.ranks > 1), *lines])
+
+
+def _forecast(source: Source, compilation: Compilation, ranks: int) -> Forecast:
+    target, context = compilation.target, source.info["max_context"]
+    for tokens in (1, next((size for size in target.buckets if size >= context), target.buckets[-1])):
+        compilation.add_bucket(tokens)
+    graph, buckets = compilation.weighted, compilation.buckets
+    one, many = (sum(c["count"] * c["predicted_us"] for c in bucket["choices"]) / 1e6 for bucket in buckets)
+    own_memory = target.memory if isinstance(target, Gpu | Provider) else 0
+    return Forecast(
+        model=source.info["name"],
+        parameters=source.info["parameters"],
+        target=target.name,
+        ranks=ranks,
+        memory=own_memory or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGESIZE") // ranks,
+        weights=sum(graph.type(name, Weight).bytes for name in graph.constants),
+        activations=max(bucket["arena_bytes"] for bucket in buckets),
+        kv_per_token=compilation.page_bytes // target.page_tokens,
+        state_per_sequence=compilation.page_bytes * compilation.state_pages,
+        max_context=context,
+        decode_seconds=one,
+        prefill_tokens_per_second=buckets[-1]["tokens"] / many,
+    )
 
 
 def forecast(
-    model: PathLike,
-    targets: Sequence[str] = ("host",),
-    *,
-    max_context: int | None = None,
-    revision: str | None = None,
-    tp: int = 1,
-    expert_loads: PathLike | None = None,
-    **lossy: Any,
+    model: PathLike, targets: Sequence[str] = ("host",), *, revision: str | None = None, **options: Any
 ) -> list[Forecast]:
     """One for each target. The options are those of `build`. No weights are downloaded or read."""
-    parallel = Parallel(choose_targets(targets), tp, expert_loads)
-    chosen, source = choose_targets(targets), read_source(model, max_context, True, revision)
-    with closing(Store()) as store:
-        prepared = parallel.apply(Lossy(**lossy).apply(source, store, progress=False))
-    forecasts, context = [], source.info["max_context"]
-    for target in chosen:
-        compilation = Compilation(source, prepared, target)
-        for tokens in (1, next((size for size in target.buckets if size >= context), target.buckets[-1])):
-            compilation.add_bucket(tokens)
-        graph, buckets = compilation.graph, compilation.buckets
-        one, many = (sum(c["count"] * c["predicted_us"] for c in bucket["choices"]) / 1e6 for bucket in buckets)
-        forecasts.append(
-            Forecast(
-                model=source.info["name"],
-                parameters=source.info["parameters"],
-                target=target.name,
-                ranks=tp,
-                memory=target.memory
-                if isinstance(target, Gpu | Provider) and target.memory
-                else os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGESIZE") // tp,
-                weights=sum(graph.type(name, Weight).bytes for name in graph.constants),
-                activations=max(bucket["arena_bytes"] for bucket in buckets),
-                kv_per_token=compilation.page_bytes // target.page_tokens,
-                state_per_sequence=compilation.page_bytes * compilation.state_pages,
-                max_context=context,
-                decode_seconds=one,
-                prefill_tokens_per_second=buckets[-1]["tokens"] / many,
-            )
-        )
-    return forecasts
+    lossy = Lossy(**{field.name: options.pop(field.name) for field in fields(Lossy) if field.name in options})
+    planner = Planner(targets, lossy, **options)
+    source, drafter = planner.read(model, True, revision)
+    with planner.prepare(source, drafter, None, progress=False) as prepared:
+        return [_forecast(source, compilation, planner.tp) for compilation in planner.compilations(source, *prepared)]

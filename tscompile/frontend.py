@@ -3,7 +3,6 @@
 import math
 import os
 from dataclasses import dataclass
-from functools import partial
 
 from tscompile.checkpoint.config import Config, read_config
 from tscompile.checkpoint.lora import Merged
@@ -15,6 +14,7 @@ from tscompile.families import Architecture, read_model
 from tscompile.ir.graph import Graph
 from tscompile.ir.types import Tensor, Weight
 from tscompile.quant.stored import unpack
+from tscompile.quant.stored_settings import read_settings
 from tsrun.schema import ModelInfo
 
 PathLike = str | os.PathLike[str]
@@ -57,6 +57,8 @@ def _read_family(
 ) -> tuple[Config, Architecture]:
     config = read_config(location.folder)
     tensors = open_tensors(location, config)
+    if not tensors and (settings := read_settings(config, location.folder)):  # a tool's own file may have them
+        config.values = {**config.values, "quantization_config": settings.values}
     if tensors and lora:
         adapter = locate(lora, usual=ADAPTER_FILES)
         tensors = Merged(tensors, adapter, tied=config.flag("tie_word_embeddings", True))
@@ -76,9 +78,10 @@ def read_source(
     if lora and random_weights:
         raise BuildError("--lora needs the model's weights. Leave out --random-weights.")
     location = locate(model, revision, () if random_weights else MODEL_FILES)
-    config, architecture = (_read_export if location.onnx else partial(_read_family, head=head))(
-        location, max_context, lora
-    )
+    if location.onnx:
+        config, architecture = _read_export(location, max_context, lora)
+    else:
+        config, architecture = _read_family(location, max_context, lora, head)
     graph = architecture.graph
     vocabulary = graph.type(graph.result, Tensor).width
     text = read_text(location.folder, config, vocabulary)

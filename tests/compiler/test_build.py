@@ -97,6 +97,20 @@ def test_a_schedule_that_does_not_fit_is_refused(checkpoint, tmp_path):
         tscompile.build(checkpoint("llama"), tmp_path / "m.tsa", **options)
 
 
+def test_schedules_that_cannot_serve_are_reported(checkpoint, tmp_path, caplog):
+    def build(target):
+        options = {"targets": [target], "max_context": 16, "schedules": tmp_path / "s.json", "reference": False}
+        tscompile.build(checkpoint("llama"), tmp_path / "m.tsa", **options)
+
+    with pytest.raises(tscompile.BuildError, match=r"cannot read .*s\.json"):
+        build("h100")
+    (tmp_path / "s.json").write_text(json.dumps({"linear_add 16x48x192 bf16": "gemm"}))
+    with pytest.raises(tscompile.BuildError, match=r"do not compile with .*s\.json"):
+        build("h100")
+    build("host")
+    assert "has no schedule for these kernels" in caplog.text
+
+
 def test_the_commands(checkpoint, tmp_path):
     built = command("build", checkpoint("qwen3"), "-o", tmp_path / "m.tsa", "--dump-ir", tmp_path / "ir")
     assert built.stdout == f"{tmp_path / 'm.tsa'}\n"

@@ -23,7 +23,7 @@ def build(
     calibration: Annotated[Path | None, Option(help="With --quant: a UTF-8 text file to calibrate on.")] = None,
     no_calibration: Annotated[bool, Option("--no-calibration", help="With --quant: plain rounding.")] = False,
     draft: Annotated[str | None, Option(help="A small model or trained head that guesses tokens, or none.")] = None,
-    tp: Annotated[int | None, Option(help="Split the model among this many GPUs, or CPU processes.")] = None,
+    tp: Annotated[int, Option(help="Split the model among this many GPUs, or CPU processes.")] = 1,
     expert_loads: Annotated[Path | None, Option(help="With --tp: a file from `tscompile profile`.")] = None,
     sparse_attention: Annotated[
         int | None, Option(help="Lossy: the most tokens of history that decoding reads.")
@@ -51,29 +51,14 @@ def build(
     refuse(context, RECIPE_OPTIONS, "needs --recipe. Leave it out")
     if model is None:
         raise tscompile.BuildError("there is nothing to build. Give a model, or --recipe FILE.")
-    optional: dict[str, Any] = {"quant": quant, "kv_dtype": kv_dtype, "bits": bits, "calibration": calibration}
-    optional |= {"calibrate": False if no_calibration else None, "revision": revision, "lora": lora}
-    optional |= {"tp": tp, "expert_loads": expert_loads}
+    options: dict[str, Any] = {"quant": quant, "bits": bits, "kv_dtype": kv_dtype, "calibration": calibration}
+    options |= {"calibrate": not no_calibration, "draft": draft, "sparse_attention": sparse_attention}
+    options |= {"tp": tp, "expert_loads": expert_loads, "max_context": max_context, "fusion_depth": fusion_depth}
+    options |= {"targets": target or ["host"], "revision": revision, "schedules": schedules}
     if dry_run:
         from tscompile.forecast import forecast
 
-        options = {name: value for name, value in optional.items() if value is not None and name != "lora"}
-        print(*forecast(model, target or ["host"], max_context=max_context, **options), sep="\n\n")
+        print(*forecast(model, **options), sep="\n\n")
         return
-    path = tscompile.build(
-        model,
-        output,
-        targets=target or ["host"],
-        draft=draft,
-        sparse_attention=sparse_attention,
-        max_context=max_context,
-        fusion_depth=fusion_depth,
-        random_weights=random_weights,
-        reference=not no_reference,
-        schedules=schedules,
-        name=name,
-        dump_ir=dump_ir,
-        progress=True,
-        **{name: value for name, value in optional.items() if value is not None},
-    )
-    print(path)
+    options |= {"lora": lora, "random_weights": random_weights, "reference": not no_reference}
+    print(tscompile.build(model, output, name=name, dump_ir=dump_ir, progress=True, **options))

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from fnmatch import fnmatchcase
 
 from tscompile.checkpoint.config import Config
+from tscompile.errors import CheckpointError
 from tscompile.ir.types import GROUPS, DType, Quantization
 from tscompile.quant.stored import METHODS
 from tscompile.quant.stored_matrix import INTEGERS
@@ -19,11 +20,19 @@ PLAIN = re.compile(
 NVFP4, MXFP4 = Quantization("fp4", 16), Quantization("fp4", 32, "bf16", mx=True)
 
 
-def _matches(module: str, pattern: object) -> bool:
+def _patterns(settings: Config, name: str, default: list[str]) -> list[str]:
+    if not isinstance(patterns := settings.get(name, default), list):
+        settings.refuse(name, "it must be a list of modules")
+    return list(map(str, patterns))
+
+
+def _matches(module: str, text: str) -> bool:
     """Tools name modules by a regular expression, a wildcard, or some of the parts of their name."""
-    text = str(pattern)
     if text.startswith("re:"):
-        return re.match(text[3:], module) is not None
+        try:
+            return re.match(text[3:], module) is not None
+        except re.error as error:
+            raise CheckpointError(f"in the quantization settings, {text!r} is invalid: {error}. Mend it.") from None
     return text == "Linear" or fnmatchcase(module, text) or f".{text}." in f".{module}."
 
 
@@ -34,7 +43,7 @@ def _grouped(format: Quantization, size: int, columns: int) -> Quantization:
 
 def _by_scheme(settings: Config, module: str, columns: int) -> Quantization | None:
     for group in map(Config, settings.section("config_groups").values()):
-        if any(_matches(module, target) for target in group.get("targets", ["Linear"])) and group.get("weights"):
+        if any(_matches(module, target) for target in _patterns(group, "targets", ["Linear"])) and group.get("weights"):
             scheme = Config(group.section("weights"))
             bits, size = (
                 scheme.integer("num_bits", 8),
@@ -67,7 +76,7 @@ def assumed_formats(settings: Config | None) -> Formats:
     if settings is None:
         return lambda module, columns: None
     settings.choice("quant_method", METHODS)(settings)  # refuses what a real checkpoint would be refused for
-    excluded = [pattern for name in EXCLUSIONS for pattern in settings.get(name, [])]
+    excluded = [pattern for name in EXCLUSIONS for pattern in _patterns(settings, name, [])]
     named = settings.section("quantized_layers")
 
     def format_of(module: str, columns: int) -> Quantization | None:

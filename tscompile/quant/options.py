@@ -60,6 +60,8 @@ class Lossy:
             )
         if self.calibration and not (self.kv_dtype or (self.calibrate and self.quant in ("int4", "int8"))):
             raise BuildError("--calibration has no use here. It serves calibrated int4 and int8, and --kv-dtype.")
+        if self.calibration and not Path(self.calibration).is_file():
+            raise BuildError(f"cannot read the calibration text {self.calibration}. Give a UTF-8 text file.")
 
     def apply(self, source: Source, store: Store, progress: bool) -> Prepared:
         graph, tensors = source.graph, source.tensors
