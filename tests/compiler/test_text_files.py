@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import sentencepiece
 import tiktoken
+import transformers
 from checkpoints import edited
 from tokenizers import Tokenizer, models, processors
 
@@ -17,6 +18,7 @@ from tscompile.checkpoint.config import Config
 from tscompile.checkpoint.conversion import KIMI_SPLIT
 from tscompile.checkpoint.text import read_text
 from tscompile.verify import SAMPLE
+from tsrun.text.template import ChatTemplate
 
 TEXT = "hello world 你好, it's 12345  items\n\n🫠 " + SAMPLE.read_text("utf-8")[:400]
 QWEN_SPLIT = (
@@ -125,11 +127,27 @@ def test_stop_tokens_are_the_union(smol, tmp_path):
 
 def test_which_template_wins(tmp_path):
     assert read(tmp_path).chat["template"] is None
-    named = [{"name": "tool_use", "template": "tools"}, {"name": "default", "template": "默认"}]
+    named = [{"name": "rag", "template": "documents"}, {"name": "default", "template": "默认"}]
     write(tmp_path, tokenizer_config={"chat_template": named})
     assert read(tmp_path).chat["template"] == "默认"
     (tmp_path / "chat_template.jinja").write_bytes(codecs.BOM_UTF8 + "文件\r\n二".encode())
     assert read(tmp_path).chat["template"] == "文件\n二"
+
+
+@pytest.mark.parametrize("in_files", [False, True])
+def test_a_second_template_serves_conversations_with_tools(smol, tmp_path, in_files):
+    theirs = transformers.AutoTokenizer.from_pretrained(smol)
+    macro = "  {% macro show(tool) %}<{{ tool.name }}>{% endmacro %}\n"
+    theirs.chat_template = {
+        "default": "\n{{ messages[0].content }}\n  ",
+        "tool_use": macro + "{% for tool in tools %}{{ show(tool) }}{% endfor %}<tool_call>\n\n",
+    }
+    theirs.save_pretrained(tmp_path, save_jinja_files=in_files)
+    ours, asked = ChatTemplate(read(tmp_path).chat), [{"role": "user", "content": "天气"}]
+    for tools in (None, [{"name": "查询"}]):
+        assert ours.render(asked, str, tools) == theirs.apply_chat_template(asked, tools, tokenize=False)
+    call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": "{}"}}
+    assert ours.render([*asked, {"role": "assistant", "tool_calls": [call]}], str) == "<tool_call>\n"
 
 
 def test_padding_rows_bos_and_tool_arguments_in_a_built_model(checkpoint, tmp_path, load):

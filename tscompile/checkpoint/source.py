@@ -25,7 +25,8 @@ NOT_A_MODEL = re.compile(r"adapter_model|training_args|optimizer|scheduler|scale
 CONFIGS = ("config.json", "genai_config.json", "adapter_config.json")
 TEXT_FILES = ("generation_config.json", "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json")
 QUANTIZATION_FILES = ("quantize_config.json", "quant_config.json", "hf_quant_config.json")
-SETTINGS_FILES = (*CONFIGS, *TEXT_FILES, "chat_template.jinja", *QUANTIZATION_FILES)
+TEMPLATE_FILES = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
+SETTINGS_FILES = (*CONFIGS, *TEXT_FILES, *TEMPLATE_FILES.values(), *QUANTIZATION_FILES)
 COMMIT = re.compile(r"[0-9a-f]{40}")
 HUB_NAME = re.compile(r"(modelscope:)?(\w[\w.-]*(?:/\w[\w.-]*)?)((?:/\w[\w.-]*)*)", re.ASCII)
 

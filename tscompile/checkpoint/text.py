@@ -10,6 +10,8 @@ from tokenizers import AddedToken, Tokenizer, normalizers
 
 from tscompile.checkpoint.config import Config, read_json
 from tscompile.checkpoint.conversion import convert_tokenizer
+from tscompile.checkpoint.files import whole
+from tscompile.checkpoint.source import TEMPLATE_FILES
 from tscompile.errors import CheckpointError
 from tsrun.errors import RequestError
 from tsrun.sampling import RANGES, Sampling
@@ -25,7 +27,12 @@ OTHER_DECODING = {
     **{"penalty_alpha": 0, "guidance_scale": 1, "min_length": 0, "min_new_tokens": 0, "stop_strings": []},
     **{"bad_words_ids": [], "suppress_tokens": [], "begin_suppress_tokens": [], "sequence_bias": []},
     **{"forced_bos_token_id": None, "forced_eos_token_id": None, "top_h": None},
+    **{"encoder_repetition_penalty": 1, "encoder_no_repeat_ngram_size": 0, "exponential_decay_length_penalty": None},
+    **{"force_words_ids": [], "constraints": [], "dola_layers": None, "watermarking_config": None},
+    "token_healing": False,
 }
+IF_TOOLS = "{% if tools or messages | selectattr('tool_calls') | list %}{% set tools = tools or [] %}\n"
+ELSE, END = "{%+ else %}\n", "{%+ endif %}"
 
 
 @dataclass(frozen=True)
@@ -58,17 +65,33 @@ def _tokenizer(path: Path, description: dict[str, Any], settings: Config) -> Any
     return tokenizer
 
 
-def _chat(folder: Path, settings: Config) -> Chat:
-    template = settings.get("chat_template")
-    if (path := folder / "chat_template.jinja").exists():
+def _named_templates(folder: Path, settings: Config) -> dict[str, Any]:
+    """As in transformers, files outrank the settings."""
+    templates = {}
+    for name, path in ((name, folder / file) for name, file in TEMPLATE_FILES.items() if (folder / file).exists()):
         try:
-            template = path.read_text("utf-8-sig")
+            templates[name] = whole(path).read_text("utf-8-sig")
         except UnicodeDecodeError:
             raise CheckpointError(f"{path} is not UTF-8. Save it as UTF-8.") from None
-    elif isinstance(template, list) and all(isinstance(entry, dict) for entry in template):
-        template = next((entry.get("template") for entry in template if entry.get("name") == "default"), None)
-    if not isinstance(template, str | None):
+    given = settings.get("chat_template")
+    if isinstance(given, list) and all(isinstance(entry, dict) for entry in given):
+        return templates or {str(entry.get("name")): entry.get("template") for entry in given}
+    return templates or {"default": given}
+
+
+def _template(folder: Path, settings: Config) -> str | None:
+    """A checkpoint's second template, for conversations with tools, becomes a branch of the first."""
+    templates = _named_templates(folder, settings)
+    usual, for_tools = templates.get("default"), templates.get("tool_use")
+    if not (isinstance(usual, str | None) and isinstance(for_tools, str | None)):
         settings.refuse("chat_template", "it must be a template, or a list of named ones")
+    if usual is None or for_tools is None:
+        return usual
+    return "".join([IF_TOOLS, for_tools.removesuffix("\n"), ELSE, usual.removesuffix("\n"), END])  # as Jinja drops it
+
+
+def _chat(folder: Path, settings: Config) -> Chat:
+    template = _template(folder, settings)
     named = {**_optional(folder / "special_tokens_map.json").values, **{k: v for k, v in settings.values.items() if v}}
     tokens = {name: value.get("content") if isinstance(value, dict) else value for name, value in named.items()}
     variables = {name: value for name, value in tokens.items() if name.endswith("_token") and isinstance(value, str)}
