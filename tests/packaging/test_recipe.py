@@ -81,6 +81,15 @@ def test_a_gate_keeps_an_artifact_and_its_packages_out_of_the_folder(folder):
     assert published(folder) == {"tiny.tsa", "tiny.run"}
 
 
+def test_a_draft_that_is_named_by_its_file_is_that_file(folder, monkeypatch):
+    def record(model, output, draft, **options):
+        raise tscompile.BuildError(str(draft))
+
+    shutil.copy(folder / "tiny/model.safetensors", other := folder / "tiny/other.safetensors")
+    monkeypatch.setattr(run, "build", record)
+    assert build(folder, f'{MODEL}draft = "tiny/other.safetensors"')["tiny"]["error"] == str(other)
+
+
 def test_a_failure_stops_no_other_build_and_stays_text(folder):
     shutil.copytree(folder / "tiny", folder / "bad")
     (folder / "bad/config.json").write_text('{"model_type": "`|<b>x"}')

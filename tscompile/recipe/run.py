@@ -23,7 +23,7 @@ from tsrun.artifact import Artifact
 log = logging.getLogger("tscompile")
 
 STATE = ".tscompile"  # in the output folder: the ledger, and artifacts that have not passed
-EXTRAS = {"lora": ADAPTER_FILES, "draft": MODEL_FILES}  # a build takes no revision for these, so it gets their folders
+EXTRAS = {"lora": ADAPTER_FILES, "draft": MODEL_FILES}  # a build takes no revision for these, so it gets their files
 SUFFIXES = {"exe": ".run", "oci": ".oci.tar"}
 
 
@@ -91,7 +91,7 @@ class Run:
         options = {key: value for key, value in job.build.items() if key not in ("source", *REVISIONS.values())}
         options["revision"] = revisions["source"]
         for key in EXTRAS.keys() & revisions:
-            options[key] = locate(options[key], revisions[key], EXTRAS[key]).folder
+            options[key] = locate(options[key], revisions[key], EXTRAS[key]).weights
         path, sha256, fresh = self._build(job, options)
         with Artifact(path) as artifact:
             result["licence"] = artifact.manifest["sources"]["model"]["licence"]
