@@ -1,5 +1,6 @@
 """Packages run under bubblewrap, in a root file system that holds only what the docs ask for."""
 
+import base64
 import json
 import os
 import re
@@ -7,10 +8,12 @@ import shutil
 import subprocess
 import sys
 import tarfile
+import threading
 import tomllib
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
+from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 import pytest
@@ -191,6 +194,25 @@ def test_a_mirror_must_supply_the_pinned_bytes(tmp_path, monkeypatch):
     file.write_bytes(b"other")
     with pytest.raises(tscompile.BuildError, match="pinned hash"):
         conda.install("x86_64", "libffi", tmp_path / "root")
+
+
+def test_a_mirrors_password_is_sent_and_never_shown(tmp_path, monkeypatch):
+    class Mirror(BaseHTTPRequestHandler):
+        def do_GET(self):
+            logins.append(base64.b64decode(self.headers["Authorization"].removeprefix("Basic ")))
+            self.send_error(403)
+
+    logins = []
+    monkeypatch.setenv("TSCOMPILE_CACHE", str(tmp_path))
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with HTTPServer(("127.0.0.1", 0), Mirror) as server:
+        threading.Thread(target=server.handle_request, daemon=True).start()
+        for channel, cause in ((f"http://me:made%40up@127.0.0.1:{server.server_port}", "403"), ("t/made", "not an")):
+            monkeypatch.setenv("TSCOMPILE_CONDA_CHANNEL", channel)
+            with pytest.raises(tscompile.BuildError, match=cause) as raised:
+                conda.install("x86_64", "libffi", tmp_path / "root")
+            assert "made" not in str(raised.value)
+    assert logins == [b"me:made@up"]
 
 
 def test_the_runtime_has_one_set_of_requirements():

@@ -5,12 +5,24 @@ import os
 import shutil
 import tempfile
 import urllib.request
-from http.client import HTTPException
+from base64 import b64encode
+from http.client import HTTPException, InvalidURL
 from pathlib import Path
+from urllib.parse import unquote_to_bytes, urlsplit
 
 from tscompile.codegen import cache
 from tscompile.errors import BuildError
 from tscompile.packaging.pins import PINS
+
+
+def _request(address: str) -> urllib.request.Request:
+    """urllib would take a user's name and password for part of the host's name."""
+    parts = urlsplit(address)
+    login, _, host = parts.netloc.rpartition("@")
+    request = urllib.request.Request(parts._replace(netloc=host).geturl())
+    if login:
+        request.add_unredirected_header("Authorization", f"Basic {b64encode(unquote_to_bytes(login)).decode()}")
+    return request
 
 
 def _download(file: str, sha256: str) -> bytes:
@@ -19,9 +31,11 @@ def _download(file: str, sha256: str) -> bytes:
     remedy = "Check the connection, or set TSCOMPILE_CONDA_CHANNEL to the address of a mirror of conda-forge."
     channel = os.environ.get("TSCOMPILE_CONDA_CHANNEL") or Channel("conda-forge").base_url
     try:
-        with urllib.request.urlopen(f"{channel.rstrip('/')}/{file}", timeout=60) as response:
+        with urllib.request.urlopen(_request(f"{channel.rstrip('/')}/{file}"), timeout=60) as response:
             data: bytes = response.read()
-    except (OSError, ValueError, HTTPException) as error:
+    except (ValueError, InvalidURL):  # their messages repeat the address, which may hold a token
+        raise BuildError("TSCOMPILE_CONDA_CHANNEL is not an address. Give one such as https://HOST/PATH.") from None
+    except (OSError, HTTPException) as error:
         raise BuildError(f"cannot download {file}: {error}. {remedy}") from None
     if hashlib.sha256(data).hexdigest() != sha256:
         raise BuildError(f"the download of {file} does not match its pinned hash. {remedy}")
