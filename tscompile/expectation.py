@@ -4,6 +4,7 @@ They come from the model's graph as it was before any pass, in torch, so they sh
 in float64 and the results are rounded, so that threads and processors do not change an artifact's bytes.
 """
 
+import logging
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -24,6 +25,8 @@ from tscompile.quant.options import Prepared
 from tsrun.sampling import Sampling
 from tsrun.schema import Reference
 from tsrun.step import Output, Step
+
+log = logging.getLogger("tscompile")
 
 SAMPLE = Path(__file__).with_name("sample.txt")
 FEWEST_TOKENS, MOST_TOKENS = 4, 136  # the most cross a page
@@ -77,7 +80,7 @@ def _tokens(source: Source) -> list[int]:
     return [*(token for token in text if token < info["vocabulary"]), *others][:count]
 
 
-def expect_logits(source: Source, model: Prepared, progress: Callable[[int, int], None]) -> Reference:
+def expect_logits(source: Source, model: Prepared, progress: Callable[[int, int], None]) -> Reference | None:
     graph, tokens, vocabulary = model.graph, _tokens(source), source.info["sampled_vocabulary"]
     positions = sorted({min(2**power, len(tokens)) - 1 for power in range(1, 9)})
     step, evaluator = Step(len(tokens)), Evaluator(graph, model.read)
@@ -92,6 +95,9 @@ def expect_logits(source: Source, model: Prepared, progress: Callable[[int, int]
                     values.pop(name, None)
             progress(done, len(graph.nodes))
     logits = values[graph.result][:, :vocabulary].round(decimals=4)
+    if not logits.isfinite().all():  # `tsrun check` would blame the machine
+        log.warning("The model gives NaN or infinite logits, so requests will fail. Check the checkpoint's weights.")
+        return None
     spread = torch.arange(0, vocabulary, math.ceil(vocabulary / SPREAD)).expand(len(positions), -1)
     ids = torch.cat([logits.argsort(dim=1, descending=True, stable=True)[:, :LIKELIEST], spread], 1)
     coarse = model.kv_ranges or any(isinstance(node.op, Route) for node in graph.nodes)

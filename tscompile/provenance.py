@@ -66,7 +66,7 @@ def _declared_licence(card: Path) -> str | None:
     top = FRONT_MATTER.match(card.read_text("utf-8-sig", "replace")) if card.is_file() else None
     try:
         settings = top and yaml.safe_load(top[1])
-    except yaml.YAMLError:
+    except (yaml.YAMLError, ValueError):  # the second for a date that does not exist
         log.warning(f"The YAML at the top of {card} is invalid, so the artifact names no licence.")
         return None
     if not isinstance(settings, dict) or not (licence := settings.get("license")):

@@ -9,12 +9,14 @@ import numpy as np
 import pytest
 import tiny
 import triton
+from checkpoints import edit_tensors, edited
 
 import tscompile
 import tsrun
 from tscompile.targets import TARGETS, every, host
 from tscompile.writer import ArtifactWriter
 from tsrun.artifact import Artifact
+from tsrun.schema import REFERENCE
 
 
 def command(*arguments):
@@ -56,6 +58,14 @@ def test_a_failed_build_leaves_the_earlier_artifact(checkpoint, tmp_path, monkey
         tscompile.build(checkpoint("llama"), output)
     assert list(tmp_path.iterdir()) == [output]
     assert output.read_bytes() == b"earlier"
+
+
+def test_logits_that_are_not_finite_are_reported_and_not_stored(checkpoint, tmp_path, caplog):
+    folder = edited(checkpoint, tmp_path, "llama")
+    edit_tensors(folder, lambda tensors: tensors | {"model.norm.weight": tensors["model.norm.weight"] * np.nan})
+    with Artifact(tscompile.build(folder, tmp_path / "m.tsa")) as artifact:
+        assert REFERENCE not in artifact.manifest["sha256"]
+    assert "NaN or infinite logits" in caplog.text
 
 
 def test_only_an_artifact_is_overwritten(checkpoint):

@@ -68,6 +68,7 @@ def test_the_manifest_names_every_input_and_no_path(checkpoint, tmp_path):
         ("---\nlicense:\n- mit\n- apache-2.0\n---", "mit, apache-2.0"),
         ("# Model\n\n---\nlicense: mit\n---\n", None),
         ("---\nlicense: [\n---\n", None),
+        ("---\ndate: 2023-13-45\n---\n", None),
     ],
 )
 def test_the_licence_is_that_of_the_model_card(checkpoint, tmp_path, card, licence):
