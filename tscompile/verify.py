@@ -1,6 +1,7 @@
 """Compares an artifact's logits with those of its source: in transformers in fp32, or in onnxruntime."""
 
 from dataclasses import dataclass
+from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from tscompile.expectation import SAMPLE
 from tscompile.frontend import PathLike, open_tensors
 from tscompile.ir.quantized import as_float
 from tscompile.progress import bar
+from tscompile.quant.samples import start_of
 from tsrun.artifact import Artifact
 from tsrun.devices import select_targets
 from tsrun.model import Model
@@ -25,6 +27,7 @@ from tsrun.schema import ModelInfo
 from tsrun.text.tokenizer import Tokenizer
 
 DECODED = 192  # positions checked one at a time: more than a page, so that they cross a boundary
+TOKEN_CHARACTERS = 32  # read for each token that is wanted, which is ample
 # The mean KL that passes: on a CPU and elsewhere, for each --quant, and what other lossy formats allow.
 CPU_KL, ACCELERATOR_KL = 0.001, 0.003
 QUANT_KL = {"int8": 0.005, "fp8": 0.04, "int4": 0.15}
@@ -142,14 +145,10 @@ def sample_tokens(info: ModelInfo, tokenizer: Tokenizer, text: Path | None, coun
     count = min(count, info["max_context"])
     if not (text or tokenizer):
         return [int(token) for token in np.random.default_rng(0).integers(info["vocabulary"], size=count)]
-    try:
-        content = (text or SAMPLE).read_text("utf-8-sig")
-    except UnicodeDecodeError:
-        raise BuildError(f"{text} is not UTF-8. Save it as UTF-8.") from None
-    ids = tokenizer.encode(content, add_special_tokens=True)
+    ids = tokenizer.encode(start_of(text or SAMPLE, TOKEN_CHARACTERS * (count + 64)), add_special_tokens=True)
     if not ids or max(ids[:count]) >= info["vocabulary"]:
         raise BuildError(f"{text or SAMPLE} is empty, or has tokens that the model lacks. Give another text.")
-    return (ids if text else ids * count)[:count]
+    return list(islice(ids if text else cycle(ids), count))
 
 
 def _is_quantized(location: Location) -> bool:

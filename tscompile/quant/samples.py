@@ -22,22 +22,27 @@ def device() -> torch.device:
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
+def start_of(path: Path, characters: int) -> str:
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            return file.read(characters)
+    except OSError as error:
+        raise BuildError(f"cannot read {path}: {error.strerror}. Give a UTF-8 text file.") from None
+    except UnicodeDecodeError:
+        raise BuildError(f"{path} is not UTF-8. Save it as UTF-8.") from None
+
+
 def read_sequences(path: Path | None, tokenizer: bytes | None, max_context: int, vocabulary: int) -> list[list[int]]:
     """Pieces spread evenly over the text. Each begins as a prompt does, with the tokenizer's own opening tokens.
 
     With no tokenizer, the tokens are random.
     """
     if tokenizer is None and path:
-        raise BuildError(f"the checkpoint has no tokenizer to read {path} with. Add one, or leave out --calibration.")
+        raise BuildError(f"the checkpoint has no tokenizer to read {path} with. Add one, or leave out that file.")
     if tokenizer is None:
         shape = (MOST_SEQUENCES, min(SEQUENCE_TOKENS, max_context))
         return list(torch.randint(vocabulary, shape, generator=torch.Generator()).tolist())
-    try:
-        with (path or CORPUS).open(encoding="utf-8-sig") as file:
-            text = file.read(MOST_CHARACTERS)
-    except (OSError, UnicodeDecodeError) as error:
-        raise BuildError(f"cannot read the calibration text {path}: {error}. Give a UTF-8 text file.") from None
-    library = Tokenizer.from_str(tokenizer.decode())
+    text, library = start_of(path or CORPUS, MOST_CHARACTERS), Tokenizer.from_str(tokenizer.decode())
     ids = [token for token in library.encode(text, add_special_tokens=False).ids if token < vocabulary]
     if len(ids) < FEWEST_TOKENS:
         raise BuildError(f"{path or CORPUS} has {len(ids)} tokens. Give at least {FEWEST_TOKENS}; 16,000 is ample.")

@@ -53,6 +53,8 @@ def read_transcripts(path: Path, source: Source) -> list[Transcript]:
         for index, message in enumerate(messages):
             if index and message["role"] == "assistant":
                 start = sum(takewhile(bool, map(operator.eq, prompt(index), tokens)))
+                if start == len(tokens):  # past the cut, as are all later replies
+                    break
                 ends = (at + 1 for at in range(start, len(tokens)) if tokens[at] in source.info["eos_ids"])
                 replies.append(range(start, next(ends, len(tokens))))
         return Transcript(tokens, [reply for reply in replies if len(reply) > 1])
