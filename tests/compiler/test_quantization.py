@@ -111,7 +111,7 @@ def test_arithmetic_follows_format_target_and_bucket(tmp_path, quant, target, ex
         ({"kv_dtype": "int4"}, "--kv-dtype"),
         ({"quant": "int8", "bits": 5}, "--bits"),
         ({"calibration": "text.txt"}, "no use"),
-        ({"quant": "int4", "calibration": "text.txt"}, "no tokenizer"),
+        ({"quant": "int4", "calibration": __file__}, "no tokenizer"),
     ],
 )
 def test_bad_options(checkpoint, tmp_path, options, message):
