@@ -11,6 +11,8 @@ SMALLEST_SIDE = 16  # of a tile that a matrix unit takes
 BLOCK_SCALED_SIDE = 128
 FIXED_TILES = ("skinny", "pipelined_attention")  # written for one matrix instruction
 ROOMY_WARPS = 8  # up to here each thread has all the registers that it can address; with more, each has fewer
+# With no matrix unit, threads hold many copies of a product's operands, so these kernels take less of one at a time.
+PIECES = {"select": 16, "hyper_connection": 16, "delta_rule": 32}
 
 
 def _attends(schedule: Schedule) -> bool:
@@ -67,7 +69,9 @@ def adapt(schedule: Schedule, problem: Problem, target: Gpu) -> Schedule:
         return _adapt_gemm(schedule, problem, target, tiling)
     if _attends(schedule) and "tensor_maps" not in target.features:  # addresses then take registers
         schedule = replace(schedule, n=min(schedule.n, 64))
-    return schedule if "matrix" in target.features else _within(0, schedule, problem)
+    if "matrix" in target.features:
+        return schedule
+    return _within(0, replace(schedule, piece=PIECES.get(schedule.algorithm, 0)), problem)
 
 
 def lighter(schedule: Schedule, problem: Problem, target: Gpu, shared: bool) -> Schedule | None:

@@ -28,8 +28,6 @@ INSTRUCTIONS = {
     "mi300": {"bf16": r"v_mfma_\w+_bf16", "fp8": r"v_mfma_\w+_fp8_fp8", "int8": "v_dot4"},
     "hygon-z100": {"bf16": "v_fmac?_f32", "int8": "v_dot4"},
 }
-# Bytes a thread that no schedule removes.
-SPILLS = {"hygon-z100": {"select": 256, "hyper_connection": 32, "delta_scan": 192}}
 LLAMA = {"model_type": "llama", "num_hidden_layers": 2, "intermediate_size": 14336, "num_key_value_heads": 8}
 SHAPES = {  # the other settings default to those of a published model
     "llama": LLAMA,
@@ -102,7 +100,6 @@ def assert_fits(compilation, spills=False):
     assert max(kernel["shared"] for kernel in kernels) <= compilation.target.shared_bytes
     hot = [kernel for kernel in kernels if kernel["schedule"].partition(" ")[0] not in ("", "rows")]
     spilling = [(kernel["name"], kernel["schedule"], kernel["spilled"]) for kernel in hot if kernel["spilled"]]
-    spilling = [entry for entry in spilling if entry[2] > SPILLS.get(compilation.target.name, {}).get(entry[0], 0)]
     assert hot and (spills or not compilation.target.tiling or not spilling), spilling
 
 

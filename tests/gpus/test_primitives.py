@@ -88,6 +88,24 @@ def test_a_model_with_each_targets_schedules(checkpoint, load, target):
     assert tiny.error(model.logits(ids, [3], stepwise=True), reference_logits(folder, ids)[3:]) < 0.02
 
 
+def one_indexed_layer(tmp_path):
+    layer = {"num_hidden_layers": 1, "layer_types": deepseek_v4.KINDS[1:2], "sliding_window": 3}
+    return deepseek_v4.save(tmp_path / "v4", settings=deepseek_v4.TINY | layer | {"index_topk": 2})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "algorithms"), [("v4", {"select", "hyper_connection"}), ("qwen3_5", {"delta_rule"})]
+)
+def test_operands_in_pieces_keep_the_result(checkpoint, load, tmp_path, family, algorithms):
+    """The last piece of the indexer's 28 heads, and of a state's 72 columns, is part full."""
+    folder = one_indexed_layer(tmp_path) if family == "v4" else checkpoint(family, num_hidden_layers=2)
+    model, ids = load(folder, "emulated hygon-z100", max_context=64), tiny.tokens(20)
+    schedules = [choice["schedule"] for choice in model.engine.device.plan["buckets"][-1]["choices"]]
+    assert {schedule.split()[0] for schedule in schedules if "piece" in schedule} == algorithms
+    assert tiny.error(model.logits(ids), reference_logits(folder, ids)) < 1e-4
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("family", ["llama", "deepseek_v3", "qwen3_5", "deepseek_v4"])
 def test_the_lightest_schedules_keep_the_result(checkpoint, load, tmp_path, monkeypatch, family):
@@ -100,11 +118,7 @@ def test_the_lightest_schedules_keep_the_result(checkpoint, load, tmp_path, monk
         return schedule
 
     monkeypatch.setattr("tscompile.passes.schedule.adapt", lightest)
-    if family == "deepseek_v4":
-        layer = {"num_hidden_layers": 1, "layer_types": deepseek_v4.KINDS[1:2], "sliding_window": 3}
-        folder = deepseek_v4.save(tmp_path / "v4", settings=deepseek_v4.TINY | layer | {"index_topk": 2})
-    else:
-        folder = checkpoint(family)
+    folder = one_indexed_layer(tmp_path) if family == "deepseek_v4" else checkpoint(family)
     model, ids = load(folder, "emulated hygon-z100", max_context=256), tiny.tokens(14 if family == "deepseek_v4" else 6)
     expected = reference_logits(folder, ids)
     assert tiny.error(model.logits(ids[:4], [3], stepwise=True), expected[3:4]) < 0.03

@@ -38,6 +38,7 @@ class Schedule:
     few: int = 0  # a step with at most this many rows runs a skinny product instead
     few_stages: int = 0  # of that product; 0 leaves them to its rule
     prefetch: int = 0  # KiB of weights that a thread or a program requests ahead of their use
+    piece: int = 0  # heads of an indexer, or columns of streams or a state, that are in registers at once; 0 is by rule
 
     def __str__(self) -> str:
         numbers = ((item.name, getattr(self, item.name)) for item in fields(self)[1:])
