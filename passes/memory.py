@@ -9,7 +9,7 @@ from tscompile.ir.recurrent import GatedDelta
 from tscompile.ir.schedule import Schedule
 from tscompile.ir.sparse import BudgetedAttention
 from tscompile.ir.streams import HyperConnection
-from tscompile.ir.types import ITEM_BYTES, Cache, Ring, State, Tensor, Type, Weight, round_up
+from tscompile.ir.types import ITEM_BYTES, Cache, Ring, State, Tensor, Type, Weight, padded_codes, round_up
 from tscompile.passes.operations import STATISTICS, operation_scratch
 from tscompile.passes.problems import Operation, power_of_two, row_limit
 from tscompile.passes.states import chunk_row, fit_states
@@ -35,7 +35,7 @@ def activation_block(weight: Weight) -> int:
 
 def rounded_row_words(weight: Weight) -> int:
     """A rounded row is its bytes, then a step and a weighted sum for each block."""
-    padded = round_up(weight.shape[1], 32)
+    padded = padded_codes(weight.shape[1])
     return round_up(padded // 4 + 2 * padded // activation_block(weight), 16)
 
 
@@ -75,7 +75,7 @@ def scratch_bytes(types: dict[str, Type], kernel: Kernel, tokens: int) -> int:
     if isinstance(op, Banked):
         return _banked_scratch(op, len(inputs) > 2, x, weight, kernel.schedule, tokens)
     if arithmetic == "expand":
-        return weight.shape[0] * round_up(x.width, 32) * ITEM_BYTES[x.dtype]
+        return weight.shape[0] * padded_codes(x.width) * ITEM_BYTES[x.dtype]
     if arithmetic == "int8" and kernel.schedule.algorithm == "gemm":
         return 4 * round_up(row_limit(x.rows, tokens), kernel.schedule.m) * rounded_row_words(weight)
     return 0

@@ -9,7 +9,7 @@ from tscompile.codegen.gpu.chains import weight_tile
 from tscompile.codegen.gpu.rendering import POINTERS, Program, branches_of, program_of, source_of
 from tscompile.codegen.spec import Spec
 from tscompile.ir.ops import Product, expect
-from tscompile.ir.types import ITEM_BYTES, Tensor, Weight, ceil_div, round_up
+from tscompile.ir.types import ITEM_BYTES, Tensor, Weight, ceil_div, padded_codes
 from tscompile.passes.problems import power_of_two, thread_columns
 from tscompile.passes.schedule import skinny_schedule
 from tscompile.targets import MAX_SEQUENCES, Gpu
@@ -34,7 +34,7 @@ def gemv(spec: Spec) -> Program:
         return program_of(spec, grid, {}, chunk=threads * span, weight_stride=weight.offset(1, 0), **values)
     values |= {"integer": expect(spec.anchor.op, Product).arithmetic == "int8"}
     return program_of(
-        spec, grid, {}, "quantized_gemv", threads=threads, span=span, padded=round_up(depth, 32), **values
+        spec, grid, {}, "quantized_gemv", threads=threads, span=span, padded=padded_codes(depth), **values
     )
 
 
@@ -43,7 +43,7 @@ def _expansion(name: str, weight: Weight, dtype: str, values: dict[str, Any]) ->
     signature = {name + suffix: POINTERS[part.dtype] for suffix, part in weight.parts.items()} | {
         "scratch": POINTERS[dtype]
     }
-    source = source_of("expand", "expand", signature, quantized=True, m=m, n=n, stride=round_up(depth, 32), **values)
+    source = source_of("expand", "expand", signature, quantized=True, m=m, n=n, stride=padded_codes(depth), **values)
     return Program("expand", source, signature, 4, 1, "", [ceil_div(depth, n), ceil_div(height, m), 1])
 
 
@@ -75,7 +75,7 @@ def gemm(spec: Spec, rows: int, target: Gpu) -> list[Program]:
     maps = {}
     if not decodes:
         maps[x] = ([schedule.m, schedule.k], [rows, depth, x_type.stride])
-        stride = round_up(depth, 32) if weight.quantization else weight.offset(1, 0)
+        stride = padded_codes(depth) if weight.quantization else weight.offset(1, 0)
         maps[right] = ([schedule.n, schedule.k], [height, depth, stride])
     pointers = (
         {"scratch": str(x_type.dtype)} if arithmetic == "expand" else {"x_scales": "f32"} if arithmetic == "fp8" else {}

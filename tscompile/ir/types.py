@@ -1,5 +1,6 @@
 """The types of values. Storage format and memory layout are part of a type, so passes change them visibly."""
 
+import math
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
@@ -74,6 +75,16 @@ class Index:
 
 Element = Literal["int4", "int8", "fp4", "fp8"]  # the floats are e2m1 and e4m3
 GROUPS = (128, 64, 32, 16)
+CODE_ALIGNMENT = 32  # a row of codes is padded to a multiple of this many columns
+
+
+def largest_group(*lengths: int) -> int:
+    """The largest of GROUPS that divides them all, or 0."""
+    return group if (group := math.gcd(GROUPS[0], *lengths)) in GROUPS else 0
+
+
+def padded_codes(columns: int) -> int:
+    return round_up(columns, CODE_ALIGNMENT)
 
 
 @dataclass(frozen=True)
@@ -105,12 +116,12 @@ class Weight:
     def parts(self) -> "dict[str, Weight]":
         """The plain arrays that hold this weight, by the suffix of their names. `layout` is that of the first.
 
-        A row of codes is padded to 32 columns. With 4 bits, byte i of each four holds columns i and i + 4 of eight.
+        With 4 bits, byte i of each four holds columns i and i + 4 of eight.
         """
         if not (format := self.quantization):
             return {"": self}
         (rows, columns), beside = self.shape, Panels(self.layout.height)
-        width = round_up(columns, 32) * format.bits // 8
+        width = padded_codes(columns) * format.bits // 8
         parts = {
             "": Weight((rows, width), "fp8" if format.element == "fp8" else "u8", self.layout),
             "_rows": Weight((rows, 1), "f32", beside),

@@ -21,7 +21,7 @@ from tscompile.ir.constants import (
 )
 from tscompile.ir.quantized import TORCH_DTYPES, Data, Quantized, as_float, rearrange_rows
 from tscompile.ir.shares import take_share
-from tscompile.ir.types import Weight
+from tscompile.ir.types import CODE_ALIGNMENT, Weight
 
 Reader = Callable[[str], Data]
 
@@ -71,7 +71,7 @@ def split_parts(data: Data) -> dict[str, torch.Tensor]:
     """The arrays that `Weight.parts` describes."""
     if not isinstance(data, Quantized):
         return {"": data}
-    codes = torch.nn.functional.pad(data.codes, (0, -data.codes.shape[1] % 32))
+    codes = torch.nn.functional.pad(data.codes, (0, -data.codes.shape[1] % CODE_ALIGNMENT))
     if data.format.element == "fp8":
         codes = codes.masked_fill(codes == 0x80, 0)  # some GPUs read -0 as NaN
     if data.format.bits == 4:

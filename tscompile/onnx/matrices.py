@@ -1,6 +1,5 @@
 """Initializers as weights, plain or in onnxruntime's block-quantized form."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 
 from tscompile.ir.quantized import TORCH_DTYPES, Data, Quantized
-from tscompile.ir.types import GROUPS, DType, Quantization, Weight
+from tscompile.ir.types import DType, Quantization, Weight, ceil_div, largest_group
 
 DTYPES: dict[str, DType] = {"bfloat16": "bf16", "float16": "f16", "float32": "f32"}
 
@@ -59,13 +58,13 @@ def blocked(
 ) -> Matrix:
     """Codes and zero points are unsigned, with the low nibble first. With no zero points, the middle code is zero."""
     rows, columns = shape
-    group, blocks = math.gcd(block, columns, GROUPS[0]), -(-columns // block)
-    if bits not in (4, 8) or group not in GROUPS:
+    group, blocks = largest_group(block, columns), ceil_div(columns, block)
+    if bits not in (4, 8) or not group:
         raise ValueError(f"it has {bits} bits and rows of {columns} in blocks of {block}; kernels take 4 or 8, in 16s")
     if codes.dtype != np.uint8 or (zeros is not None and zeros.dtype != np.uint8):
         raise ValueError("its codes and zero points must be packed in uint8")
     codes, scales = codes.reshape(rows, blocks * block * bits // 8), scales.reshape(rows, blocks)
-    points = None if zeros is None else zeros.reshape(rows, -(-blocks * bits // 8))
+    points = None if zeros is None else zeros.reshape(rows, ceil_div(blocks * bits, 8))
     stored = _tensor(scales)  # an fp32 export of a 16-bit model has scales that lose nothing in 16 bits
     exact = (d for d in DTYPES.values() if torch.equal(stored.to(TORCH_DTYPES[d]).float(), stored.float()))
     scale: DType = next(exact, "f32")

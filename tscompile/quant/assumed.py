@@ -2,11 +2,12 @@
 
 import re
 from collections.abc import Callable
+from dataclasses import replace
 from fnmatch import fnmatchcase
 
 from tscompile.checkpoint.config import Config
 from tscompile.errors import CheckpointError
-from tscompile.ir.types import GROUPS, DType, Quantization
+from tscompile.ir.types import DType, Quantization, largest_group
 from tscompile.quant.stored import METHODS
 from tscompile.quant.stored_matrix import INTEGERS
 
@@ -37,35 +38,47 @@ def _matches(module: str, text: str) -> bool:
 
 
 def _grouped(format: Quantization, size: int, columns: int) -> Quantization:
-    group = next((group for group in GROUPS if size > 0 and size % group == columns % group == 0), 0)
-    return Quantization(format.element, group, format.scale, format.zeros and bool(group))
+    """One group a row needs no scales beside the row's, unless it has zero points."""
+    group = largest_group(size, columns) if 0 < size < columns else largest_group(columns) * format.zeros
+    return replace(format, group=group) if group else Quantization(format.element)
 
 
 def _by_scheme(settings: Config, module: str, columns: int) -> Quantization | None:
     for group in map(Config, settings.section("config_groups").values()):
         if any(_matches(module, target) for target in _patterns(group, "targets", ["Linear"])) and group.get("weights"):
             scheme = Config(group.section("weights"))
-            bits, size = (
-                scheme.integer("num_bits", 8),
-                scheme.get("block_structure", [0, scheme.get("group_size", 0)])[1],
-            )
+            bits = scheme.integer("num_bits", 8)
+            size = scheme.get("block_structure", [0, scheme.get("group_size", 0)])[1]
             if scheme.get("type", "int") == "int":
                 return _grouped(Quantization(INTEGERS[bits], zeros=not scheme.flag("symmetric", True)), size, columns)
-            return _grouped(Quantization("fp8" if bits == 8 else "fp4"), size, columns)
+            if bits == 4:
+                return MXFP4 if size == MXFP4.group else NVFP4
+            return _grouped(Quantization("fp8"), size, columns)
     return None
 
 
+def _by_rules(settings: Config, module: str, columns: int) -> Quantization | None:
+    """GPTQ and AWQ. The first rule of `dynamic` that matches gives a module other settings, or with `-:` none."""
+    rules = Config(settings.section("dynamic"), f"dynamic of {settings.origin}")
+    if rule := next((rule for rule in rules.values if _matches(module, f"re:{re.sub('^[+-]:', '', rule)}")), None):
+        if rule.startswith("-:"):
+            return None
+        settings = Config({**settings.values, **rules.section(rule)}, rules.origin)
+    is_awq = settings.get("quant_method") == "awq"
+    zeros = settings.flag("zero_point", True) if is_awq else not settings.flag("sym", True)
+    element = INTEGERS.get(settings.integer("bits", 4), "int4")
+    return _grouped(Quantization(element, zeros=zeros), settings.integer("group_size", 128, least=-1), columns)
+
+
 def _format(settings: Config, module: str, columns: int) -> Quantization | None:
-    match method := settings.get("quant_method"):
+    match settings.get("quant_method"):
         case "fp8":
             if settings.get("expert_dtype") == "fp4" and ".experts." in module:
                 return MXFP4
             scale: DType = "bf16" if settings.get("scale_fmt") == "ue8m0" else "f32"
             return _grouped(Quantization("fp8", scale=scale), settings.get("weight_block_size", [0, 0])[1], columns)
         case "gptq" | "awq":
-            zeros = settings.flag("zero_point", True) if method == "awq" else not settings.flag("sym", True)
-            element = INTEGERS.get(settings.integer("bits", 4), "int4")
-            return _grouped(Quantization(element, zeros=zeros), settings.integer("group_size", 128, least=-1), columns)
+            return _by_rules(settings, module, columns)
         case "modelopt" if not settings.get("config_groups"):
             scope = settings.section("quantized_layers").get(module, settings.values)
             return {"FP8": Quantization("fp8"), "FP4": NVFP4}.get(str(scope.get("quant_algo"))[-3:])

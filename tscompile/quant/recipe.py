@@ -6,7 +6,7 @@ from dataclasses import replace
 from tscompile.errors import BuildError
 from tscompile.ir.graph import Graph
 from tscompile.ir.ops import Banked, Product, Route
-from tscompile.ir.types import Quantization, Weight
+from tscompile.ir.types import CODE_ALIGNMENT, Quantization, Weight, largest_group
 
 QUANTS = ("int8", "int4", "fp8")
 WIDE = 2048  # columns from which groups of 128 lose little, and save a tenth of the bytes
@@ -28,8 +28,8 @@ def units(graph: Graph) -> list[list[str]]:
 def _format(quant: str, columns: int, hidden: int) -> Quantization:
     if quant == "fp8":
         return Quantization("fp8")
-    sizes = (128, 64, 32) if hidden >= WIDE else (32,) if quant == "int4" else (64, 32)
-    group = next((size for size in sizes if columns % size == 0), 0)
+    wanted = 128 if hidden >= WIDE else 32 if quant == "int4" else 64
+    group = 0 if columns % CODE_ALIGNMENT else largest_group(wanted, columns)
     return Quantization("int4" if quant == "int4" and group else "int8", group)
 
 

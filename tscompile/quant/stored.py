@@ -54,9 +54,8 @@ class Unpacked(Tensors):
     def _dtype(self) -> DType:
         """That of the largest tensor that is not quantized, since small ones may be kept wider."""
         headers = [self._tensors.header(name) for name in self._tensors.names if name not in self._hidden]
-        return max(((math.prod(shape), DTYPES[kind]) for kind, shape in headers if kind in DTYPES), default=(0, "f32"))[
-            1
-        ]
+        sizes = [(math.prod(shape), DTYPES[kind]) for kind, shape in headers if kind in DTYPES]
+        return max(sizes)[1] if sizes else "f32"
 
     @property
     def names(self) -> list[str]:

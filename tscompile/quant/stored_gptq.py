@@ -8,7 +8,7 @@ import torch
 from tscompile.checkpoint.config import Config
 from tscompile.checkpoint.tensors import DTYPES
 from tscompile.ir.types import ceil_div
-from tscompile.quant.stored_matrix import INTEGERS, Describer, Matrix, Module, centred, split_bits
+from tscompile.quant.stored_matrix import INTEGERS, Describer, Matrix, Module, centred, even_groups, split_bits
 
 AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]  # where each of eight consecutive outputs lies in its word
 GPTQ_FORMATS = {"gptq": 1, "gptq_v2": 0}  # how much less than a zero point is stored
@@ -19,14 +19,14 @@ def _check_bits(settings: Config, name: str, allowed: tuple[int, ...]) -> None:
         settings.refuse(name, f"for this format tscompile implements {' and '.join(map(str, allowed))} bits")
 
 
-def _even_groups(module: Module, settings: Config, columns: int, count: int) -> torch.Tensor:
+def _stated_groups(module: Module, settings: Config, columns: int, count: int) -> torch.Tensor:
     """`group_size` applies unless it is -1, or this module has a size of its own."""
     size = settings.integer("group_size", -1, least=-1)
     if size < 1 or ceil_div(columns, size) != count:
         if columns % count:
             module.refuse(f"has scales for {count} groups, which do not fit its {columns} columns")
         size = columns // count
-    return torch.arange(columns) // size
+    return even_groups(columns, size)
 
 
 def _matrix(
@@ -70,7 +70,7 @@ def awq(settings: Config) -> Describer:
             return split_bits(module.read(part), 4).view(-1, words, 8)[..., AWQ_NIBBLES].flatten(1)
 
         module.claim("qzeros", ("I32",), count, words)
-        groups = _even_groups(module, settings, columns, count)
+        groups = _stated_groups(module, settings, columns, count)
         return _matrix(module, 4, groups, partial(outputs, "qweight"), partial(outputs, "qzeros"))
 
     return describe
@@ -121,7 +121,7 @@ def gptq(settings: Config) -> Describer:
         elif act_order and count > 1:
             module.refuse("has no g_idx, which desc_act calls for")
         else:
-            groups = _even_groups(module, settings, columns, count)
+            groups = _stated_groups(module, settings, columns, count)
         zeros = partial(_gptq_zeros, module, bits, offset, borrows)
         if symmetric:
             _check_symmetry(module, centred(zeros()[:, :rows], bits), offset, all_symmetric)

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from typing import NoReturn
 
 import torch
@@ -11,7 +11,7 @@ import torch
 from tscompile.checkpoint.tensors import DTYPES, Safetensors
 from tscompile.errors import CheckpointError
 from tscompile.ir.quantized import TORCH_DTYPES, Quantized
-from tscompile.ir.types import GROUPS, DType, Element, Quantization, ceil_div
+from tscompile.ir.types import GROUPS, DType, Element, Quantization, ceil_div, largest_group
 
 INTEGERS: dict[int, Element] = {4: "int4", 8: "int8"}
 EXPONENTS = ("U8", "F8_E8M0")  # scales that are powers of two, biased by 127
@@ -25,6 +25,12 @@ def split_bits(words: torch.Tensor, bits: int) -> torch.Tensor:
     assert sys.byteorder == "little"
     octets = words.contiguous().flatten().view(torch.uint8).view(len(words), -1)
     return octets if bits == 8 else torch.stack((octets & 15, octets >> 4), 2).flatten(1)
+
+
+@cache
+def even_groups(columns: int, size: int) -> torch.Tensor:
+    """Each column's group. Matrices share it: a copy for each expert of a large model would take gigabytes."""
+    return torch.arange(columns) // size
 
 
 def centred(codes: torch.Tensor, bits: int) -> torch.Tensor:
@@ -116,13 +122,13 @@ class Matrix:
         if not zeros and not self.groups.any():
             return Quantization(self.element)
         counts = self.groups.bincount()
-        if not (sizes := [size for size in GROUPS if not (counts % size).any()]):
+        if not (group := largest_group(*counts.tolist())):
             self.module.refuse(
                 f"has a group of {counts[counts % min(GROUPS) > 0][0]} columns",
                 f"Use a checkpoint whose groups and rows are multiples of {min(GROUPS)} long",
             )
-        mx = self.exponents and (self.element, max(sizes)) == ("fp4", 32)
-        return Quantization(self.element, max(sizes), self.scale_dtype if self.groups.any() else "f16", zeros, mx)
+        mx = self.exponents and (self.element, group) == ("fp4", 32)
+        return Quantization(self.element, group, self.scale_dtype if self.groups.any() else "f16", zeros, mx)
 
     def read(self) -> Quantized:
         kind, codes, scales = self.format, self.codes(), self.scales()

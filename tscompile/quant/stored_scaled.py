@@ -18,6 +18,7 @@ from tscompile.quant.stored_matrix import (
     Matrix,
     Module,
     centred,
+    even_groups,
     split_bits,
 )
 
@@ -80,7 +81,7 @@ def _matrix(
         module,
         element,
         rows,
-        torch.arange(columns) // width,
+        even_groups(columns, width),
         codes,
         scales=lambda: module.read_scales(scale).view(grid),
         scale_dtype=SCALE_DTYPES[module.dtype(scale)],
