@@ -7,7 +7,8 @@ import llama_cpp
 import torch
 from tokenizers import Tokenizer
 
-from tscompile.verify import agreement, reference_logits
+from tscompile.source_model import reference_logits
+from tscompile.verify import agreement
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("checkpoint", type=Path, help="the folder that the GGUF files were made from")

@@ -78,7 +78,8 @@ def start(shape, folder, options):
 def accuracy(shape, folder, options):
     import torch
 
-    from tscompile.verify import agreement, compare, reference_logits
+    from tscompile.source_model import reference_logits
+    from tscompile.verify import agreement, compare
 
     Transformers(folder, random_weights=True).model.save_pretrained(folder)
     artifact, ids = build(folder, *options.build), prompt(4096)

@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 
 from tscompile.frontend import read_source
 from tscompile.ir.reference import Evaluator
-from tscompile.verify import reference_logits
+from tscompile.source_model import reference_logits
 from tsrun.sampling import Sampling
 from tsrun.step import Output, Step
 

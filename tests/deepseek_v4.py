@@ -13,7 +13,7 @@ from transformers.masking_utils import create_sliding_window_causal_mask
 
 from tscompile.checkpoint.source import locate
 from tscompile.ir.quantized import FP4_VALUES
-from tscompile.verify import load_reference
+from tscompile.source_model import load_reference
 
 KINDS = ["sliding_attention", "compressed_sparse_attention", "heavily_compressed_attention"]
 TINY = {

@@ -17,7 +17,7 @@ import tscompile
 import tsrun
 from tscompile.cli import app
 from tscompile.errors import BuildError
-from tscompile.verify import reference_logits
+from tscompile.source_model import reference_logits
 from tsrun.devices.onnx import CANN, CPU, UPDATED, OnnxDevice
 
 DENSE = ["llama", "mistral", "qwen2", "qwen3", "gemma3", "phi3", "gpt2"]

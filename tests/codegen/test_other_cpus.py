@@ -23,8 +23,9 @@ from tscompile.codegen.cpu import LINK, isa, run_tool, tir, vectors
 from tscompile.codegen.cpu.compiler import compile_functions
 from tscompile.codegen.cpu.emulator import open_emulated
 from tscompile.errors import BuildError
+from tscompile.source_model import reference_logits
 from tscompile.targets import TARGETS
-from tscompile.verify import load_emulated, reference_logits
+from tscompile.verify import load_emulated
 from tsrun.artifact import Artifact
 from tsrun.model import Model
 from tsrun.text.tokenizer import Tokenizer

@@ -15,7 +15,7 @@ from checkpoints import edit_tensors, edited
 
 import tscompile
 import tsrun
-from tscompile.verify import reference_logits
+from tscompile.source_model import reference_logits
 from tscompile.writer import ArtifactWriter
 from tsrun.artifact import Artifact
 

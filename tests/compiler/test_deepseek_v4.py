@@ -18,8 +18,8 @@ from tscompile import BuildError, passes
 from tscompile.forecast import forecast
 from tscompile.frontend import read_source
 from tscompile.ir.reference import Evaluator
+from tscompile.source_model import reference_logits
 from tscompile.targets import TARGETS
-from tscompile.verify import reference_logits
 from tsrun.sampling import Sampling
 from tsrun.step import Output, Step
 

@@ -18,8 +18,8 @@ from tscompile.frontend import read_source
 from tscompile.quant.options import Lossy
 from tscompile.quant.samples import Walk, read_sequences
 from tscompile.quant.store import Store
+from tscompile.source_model import reference_logits
 from tscompile.targets import TARGETS
-from tscompile.verify import reference_logits
 
 slow = pytest.mark.slow
 LARGER = ("DeepSeek-V3", "Kimi-K2.5", "MiniMax-M2.7", "MiniMax-M2-AWQ", "Qwen3-30B-A3B", "Qwen3-30B-A3B-FP8")

@@ -12,7 +12,7 @@ from checkpoints import assert_matches, edit_tensors, edited, last_logits
 
 from tscompile import BuildError
 from tscompile.frontend import read_source
-from tscompile.verify import reference_logits
+from tscompile.source_model import reference_logits
 
 FACTORS = {"short_factor": [1 + i / 9 for i in range(16)], "long_factor": [2 + i for i in range(16)]}
 LINEAR = {"rope_type": "linear", "factor": 3.0}

@@ -14,8 +14,9 @@ from onnx import helper, numpy_helper
 
 from tscompile import BuildError, passes
 from tscompile.frontend import read_source
+from tscompile.source_model import reference_logits
 from tscompile.targets import host
-from tscompile.verify import reference_logits, verify
+from tscompile.verify import verify
 
 EXPORTS = Path(__file__).parents[1] / "exports"
 GENAI, HALF, INT4, OPTIMUM, GPT2 = NAMES = (

@@ -18,8 +18,9 @@ from tscompile.quant.rounding import round_plainly, round_with_compensation
 from tscompile.quant.samples import Walk
 from tscompile.quant.store import Store
 from tscompile.quant.weights import quantize
+from tscompile.source_model import reference_logits
 from tscompile.targets import TARGETS
-from tscompile.verify import agreement, reference_logits
+from tscompile.verify import agreement
 
 WIDE = {"hidden_size": 64, "num_attention_heads": 4, "intermediate_size": 96}
 TEXTS = Path(__file__).parents[2] / "benchmarks" / "texts"

@@ -17,7 +17,8 @@ import tsrun
 from tscompile import BuildError
 from tscompile.frontend import read_source
 from tscompile.ir.types import Weight
-from tscompile.verify import agreement, compare, kl_limit, reference_logits, verify
+from tscompile.source_model import reference_logits
+from tscompile.verify import agreement, compare, kl_limit, verify
 
 NAMES = ["Qwen3.5-0.8B", "Qwen3.5-27B", "Qwen3.6-27B-NVFP4", "Qwen3.6-35B-A3B"]
 NARROW = {"hidden_size": 256, "intermediate_size": 384, "moe_intermediate_size": 128}

@@ -1,6 +1,7 @@
 import pytest
 
-from tscompile.verify import SAMPLE, compare, reference_logits
+from tscompile.source_model import reference_logits
+from tscompile.verify import SAMPLE, compare
 
 
 @pytest.mark.parametrize(

@@ -8,8 +8,8 @@ from tscompile.frontend import read_source
 from tscompile.ir.reference import Evaluator
 from tscompile.ir.types import ITEM_BYTES, Tensor
 from tscompile.passes.problems import row_limit
+from tscompile.source_model import reference_logits
 from tscompile.targets import TARGETS
-from tscompile.verify import reference_logits
 from tsrun.sampling import Sampling
 from tsrun.step import Output, Step
 

@@ -14,7 +14,7 @@ import tsrun
 from tscompile.expectation import expect_logits
 from tscompile.frontend import read_source
 from tscompile.quant.options import Prepared
-from tscompile.verify import reference_logits
+from tscompile.source_model import reference_logits
 from tsrun.artifact import Artifact
 from tsrun.check import check
 

@@ -5,7 +5,7 @@ import tiny
 import torch
 
 import tsrun
-from tscompile.verify import reference_logits
+from tscompile.source_model import reference_logits
 from tsrun.sampling import Sampling
 from tsrun.step import Output, Step
 

@@ -12,7 +12,7 @@ from tscompile.errors import BuildError
 from tscompile.onnx.files import load
 
 
-def is_quantized(path: Path) -> bool:
+def has_quantized_weights(path: Path) -> bool:
     return any(node.op_type == "MatMulNBits" for node in load(path).graph)
 
 

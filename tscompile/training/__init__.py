@@ -23,9 +23,9 @@ from tscompile.passes.hidden import keep_hidden
 from tscompile.progress import bar
 from tscompile.quant.samples import device
 from tscompile.quant.store import Store
+from tscompile.source_model import load_reference
 from tscompile.training.head import Head
 from tscompile.training.traces import Transcript, read_transcripts
-from tscompile.verify import load_reference
 
 DEPTH = 3  # guesses in a row that are trained and scored
 HELD_OUT = 0.1
