@@ -1,4 +1,4 @@
-"""A sum over the ranks on a CPU, by MPI. The first thread calls it, and yields its core while other ranks are late."""
+"""A sum over the ranks on a CPU, by MPI. One thread calls it, and yields its core while other ranks are late."""
 
 from tscompile.codegen.cpu import tir
 from tscompile.codegen.cpu.rows import Context
@@ -31,8 +31,7 @@ def emit(context: Context) -> None:
     """The rows' padding is summed too, so that they are one block."""
     node, memory = context.spec.anchor, context.memory
     terms, sums, world = (memory[name].address(0) for name in (*node.inputs, *node.outputs, "world"))
-    context.team.wait()
-    with tir.when(context.team.thread == 0):
+    with context.team.phase(), tir.when(context.team.part == 0):
         request, flag, outcome = (Memory.on_stack(8, "i64").address(0) for _ in range(3))
         count = memory["count"].load(0) * context.spec.type(node.inputs[0], Tensor).stride
         tir.execute("ts_start_sum", world, terms, sums, count, request)

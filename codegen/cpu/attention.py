@@ -120,8 +120,7 @@ class PageWalk(ABC):
     def _combine(self, splits: Expr) -> None:
         """Merges the splits of the step's one token."""
         scratch, depth = self.context.memory["scratch"], self.cache.depth
-        start, stop = self.context.team.share(self.cache.heads * self.group)
-        with tir.loop(stop, start) as head:
+        with self.context.team.each(self.cache.heads * self.group) as head:
             peak, total, sums = Variable(splat(LOWEST, 1)), Variable(splat(0.0, 1)), Variable(splat(0.0, depth))
             with tir.loop(splits) as split:
                 peak.set(tir.maximum(peak.value, scratch.load(self._partial(head, split) + depth)))
@@ -133,28 +132,29 @@ class PageWalk(ABC):
             self.sums.store(0, sums.value)
             self._store(head * self.cache.head_dim, 0, total.value, head // self.group)
 
-    def emit(self) -> None:
-        memory, team, heads = self.context.memory, self.context.team, self.cache.heads
-        most = max(1, self.spec.schedule.splits)
-        splits = let(tir.select(tir.remainder(heads, team.threads) == 0, index(1), tir.minimum(team.threads, most)))
-        team.wait()
-        if self.chooser:
-            self.chooser.sketch_filled_pages()
-        item = Variable(index(0))  # dealt out in turn, since later tiles of a prompt cost more
+    def _tiles(self, splits: Expr) -> None:
+        """They are dealt out in turn, since later tiles of a prompt cost more."""
+        memory, dealt = self.context.memory, Variable(index(0))
         with tir.loop(memory["count"].integer(0)) as sequence:
             fields = range(len(SEQUENCE_FIELDS))
             first_row, count, end, pages = (memory["sequences"].integer(sequence * len(fields) + at) for at in fields)
             self._sequence_tokens = count
             tiles = let((count + self.tile_tokens - 1) // self.tile_tokens)
-            with tir.loop(heads) as head, tir.loop(tiles) as tile, tir.loop(splits) as split:
-                with tir.when(tir.remainder(item.value, team.threads) == team.thread):
+            with tir.loop(self.cache.heads) as head, tir.loop(tiles) as tile, tir.loop(splits) as split:
+                with self.context.team.in_turn(dealt):
                     done = let(tile * self.tile_tokens)
                     tokens = let(tir.minimum(count - done, self.tile_tokens))
                     self._tile(first_row + done, let(end - count + done), tokens, pages, head, split, splits)
-                item.set(item.value + 1)
+
+    def emit(self) -> None:
+        team, most = self.context.team, max(1, self.spec.schedule.splits)
+        even = tir.remainder(self.cache.heads, team.parts) == 0
+        splits = let(tir.select(even, index(1), tir.minimum(team.parts, most)))
+        with team.phase():
+            if self.chooser:
+                self.chooser.sketch_filled_pages()
+            self._tiles(splits)
         if self.spec.schedule.splits:
-            team.arrive()
-            team.wait()
             self._combine(splits)
 
 

@@ -10,9 +10,10 @@ from tscompile.ir.types import ITEM_BYTES, Tensor, Weight
 from tscompile.passes.memory import staged_row_bytes
 
 
-def _sort(context: Context, op: Banked, picks: Expr) -> tuple[Memory, Memory]:
-    """The picks in order of their matrices, and where each matrix's begin. Every thread works it out for itself."""
+def _sort(context: Context, op: Banked) -> tuple[Memory, Memory]:
+    """The picks in order of their matrices, and where each matrix's begin. Every part works it out for itself."""
     spec, most = context.spec, max(context.target.buckets) * op.slots
+    picks = let(context.memory["count"].integer(0) * op.slots)
     order, starts = Memory.on_stack(most, "i64"), Memory.on_stack(op.banks + 1, "i64")
 
     def bank_of(pick: Expr) -> Expr:
@@ -32,13 +33,12 @@ def _sort(context: Context, op: Banked, picks: Expr) -> tuple[Memory, Memory]:
     return order, starts
 
 
-def _stage(context: Context, op: Banked, order: Memory, picks: Expr) -> Place:
+def _stage(context: Context, op: Banked, order: Memory, picks: Expr, stride: int) -> None:
     """Each pick's input in that order, rounded to 8 bits if the product takes it so."""
     spec, scratch = context.spec, context.memory["scratch"]
     x_name, name = spec.anchor.inputs[:2]
     kind, weight = spec.type(x_name, Tensor), spec.type(name, Weight)
     source = linear.normalised(context, spec.prologue) if spec.prologue else context.memory[x_name]
-    stride = staged_row_bytes(op, kind, weight) // (4 if op.arithmetic == "int8" else ITEM_BYTES[kind.dtype])
     start, stop = context.team.share(picks)
     with tir.loop(stop, start) as place:
         pick, depth = let(order.load(place)), weight.shape[1]
@@ -49,19 +49,12 @@ def _stage(context: Context, op: Banked, order: Memory, picks: Expr) -> Place:
             with tir.loop(depth // BANK_ALIGNMENT) as part:
                 column = part * BANK_ALIGNMENT
                 scratch.store(place * stride + column, source.load(first + column, BANK_ALIGNMENT))
-    context.team.arrive()
-    context.team.wait()
-    return Place(scratch, 0, stride)
 
 
-def emit(context: Context) -> None:
-    spec, op, m = context.spec, expect(context.spec.anchor.op, Banked), context.spec.schedule.m
+def _multiply(context: Context, op: Banked, order: Memory, starts: Memory, x: Place) -> None:
+    spec, m = context.spec, context.spec.schedule.m
     weight, (chain,) = spec.type(spec.anchor.inputs[1], Weight), spec.chains
     height, panels = weight.layout.height, weight.shape[0] // op.banks // weight.layout.height
-    context.team.wait()
-    picks = let(context.memory["count"].integer(0) * op.slots)
-    order, starts = _sort(context, op, picks)
-    x = _stage(context, op, order, let(starts.load(op.banks)))
 
     def blocks_of(bank: Expr) -> Expr:
         return let((starts.load(bank + 1) - starts.load(bank) + m - 1) // m)
@@ -81,3 +74,15 @@ def emit(context: Context) -> None:
                 column = let((pick % op.slots * panels + panel) * height)
                 VectorTiles(context, chain, let(pick // op.slots), column, height).run(tile.load(row * height, height))
         passed.set(passed.value + blocks * panels)
+
+
+def emit(context: Context) -> None:
+    spec, op = context.spec, expect(context.spec.anchor.op, Banked)
+    kind, weight = spec.type(spec.anchor.inputs[0], Tensor), spec.type(spec.anchor.inputs[1], Weight)
+    stride = staged_row_bytes(op, kind, weight) // (4 if op.arithmetic == "int8" else ITEM_BYTES[kind.dtype])
+    with context.team.phase(2) as number:
+        order, starts = _sort(context, op)
+        with tir.when(number == 0):
+            _stage(context, op, order, let(starts.load(op.banks)), stride)
+        with tir.when(number == 1):
+            _multiply(context, op, order, starts, Place(context.memory["scratch"], 0, stride))

@@ -50,14 +50,13 @@ EMITTERS = {
 
 def _kernel(symbol: str, spec: Spec, target: Cpu) -> Any:
     def body(values: dict[str, Any]) -> None:
-        is_banked = spec.kernel.anchor and isinstance(spec.anchor.op, Banked)
-        (banked.emit if is_banked else EMITTERS[spec.schedule.algorithm])(
-            rows.Context(spec, target, values, pool.Team(values))
-        )
+        is_banked, team = spec.kernel.anchor and isinstance(spec.anchor.op, Banked), pool.Team(values)
+        (banked.emit if is_banked else EMITTERS[spec.schedule.algorithm])(rows.Context(spec, target, values, team))
+        team.close()
 
     pointers = parameter_dtypes(spec)
     require(len(pointers) <= MOST_ARGUMENTS, f"{symbol} has more arguments than the pool passes")
-    prelude = pool.prelude() + vectors.prelude(target) + all_reduce.PRELUDE * ("world" in pointers)
+    prelude = vectors.prelude(target) + all_reduce.PRELUDE * ("world" in pointers)
     return tir.function(symbol, pool.KERNEL_PARAMETERS | pointers, prelude, body)
 
 

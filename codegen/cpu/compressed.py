@@ -50,8 +50,7 @@ def emit_pool(context: Context) -> None:
         2 * context.target.lanes,
     )
     recall, parts = Recall(context), context.spec.type(out, Tensor).width // lanes
-    context.team.wait()
-    with runs(context) as run:
+    with context.team.phase(), runs(context) as run:
         start, stop = context.team.share((run.end // rate - run.start // rate) * parts)
         with tir.loop(stop, start) as unit:
             end, column = let((run.start // rate + unit // parts + 1) * rate), let(unit % parts * lanes)

@@ -17,10 +17,6 @@ from tsrun.step import SEQUENCE_FIELDS
 AHEAD = 1024  # floats by which the matrix is requested ahead of its use
 
 
-def _sigmoid(x: Expr) -> Expr:
-    return let(1.0 / (vectors.exp2(x * -LOG2_E) + 1.0))
-
-
 def _inverse_root(x: Expr) -> Expr:
     return let(1.0 / tir.intrinsic("sqrt", x))
 
@@ -54,7 +50,7 @@ class _Delta:
                     total = let(vectors.fma(value, self.taps.load(tap * state.channels + column, lanes), total))
                     if tap:
                         self.cache.store(target + state.tail(tap - 1) + own, value)
-                self.mixed.store(own, total * _sigmoid(total))
+                self.mixed.store(own, total * vectors.sigmoid(total))
 
     def _dot(self, left: int, right: int, size: int) -> Expr:
         lanes, total = self.lanes, Variable(splat(0.0, self.lanes))
@@ -94,13 +90,13 @@ class _Delta:
         excess = vectors.log1p(vectors.exp2(tir.intrinsic("fabs", a) * -LOG2_E))
         rate = vectors.exp2(vectors.read(self.rates, head, 1) * LOG2_E)
         decay = vectors.exp2((tir.maximum(a, splat(0.0, 1)) + excess) * rate * -LOG2_E)
-        self._recur(decay, _sigmoid(self._input(3, row, head, 1)), source, target)
+        self._recur(decay, vectors.sigmoid(self._input(3, row, head, 1)), source, target)
         scale = _inverse_root(self._dot(start, start, size) / float(size) + self.op.epsilon)
         stride = self.context.spec.type(self.node.outputs[0], Tensor).stride
         with tir.loop(size // lanes) as part:
             gate = self._input(1, row, column := let(head * size + part * lanes), lanes)
             normed = self.mixed.load(start + part * lanes, lanes) * scale * vectors.read(self.gain, part * lanes, lanes)
-            result = vectors.narrow(normed * gate * _sigmoid(gate), self.out.dtype, self.context.target)
+            result = vectors.narrow(normed * gate * vectors.sigmoid(gate), self.out.dtype, self.context.target)
             self.out.store(row * stride + column, result)
 
     def _head(self, sequence: Expr, head: Expr) -> None:
@@ -127,13 +123,12 @@ class _Delta:
                 source.set(target)
 
     def emit(self) -> None:
-        team = self.context.team
-        team.wait()
-        item = Variable(index(0))
-        with tir.loop(self.context.memory["count"].integer(0)) as sequence, tir.loop(self.state.heads) as head:
-            with tir.when(tir.remainder(item.value, team.threads) == team.thread):
-                self._head(sequence, head)
-            item.set(item.value + 1)
+        heads = self.state.heads
+        with self.context.team.phase():
+            dealt = Variable(index(0))
+            with tir.loop(self.context.memory["count"].integer(0)) as sequence, tir.loop(heads) as head:
+                with self.context.team.in_turn(dealt):
+                    self._head(sequence, head)
 
 
 def emit(context: Context) -> None:

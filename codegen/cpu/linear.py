@@ -16,7 +16,7 @@ from tscompile.passes.memory import rounded_row_words
 
 
 def normalised(context: Context, norm: Node) -> Memory:
-    """Each thread norms the one row for itself, which saves a barrier."""
+    """Each part norms the one row for itself, which saves a phase."""
     kind = context.spec.type(norm.outputs[0], Tensor)
     chain, lanes = Chain((norm,), kind.width), math.gcd(2 * context.target.lanes, kind.width)
     staged = Memory.on_stack(kind.stride, kind.dtype)
@@ -42,21 +42,6 @@ def _epilogue(context: Context, tile: Memory, height: int, first_row: Expr, coun
         cases = [(column < chain.offset + chain.width, partial(finish, chain)) for chain in chains]
         with tir.when(cases[-1][0]):
             tir.first_case(cases)
-
-
-def _rounded(context: Context, matrix: Matrix, x: Place, count: Expr) -> Place:
-    """The input in 8 bits. Each thread rounds a single row for itself, and many rows are shared out."""
-    words = rounded_row_words(matrix.kind)
-    if context.spec.schedule.algorithm == "gemv":
-        rounded = Place(Memory.on_stack(words, "f32"), 0, words)
-        matrix.round_row(x, rounded)
-        return rounded
-    scratch, (start, stop) = context.memory["scratch"], context.team.share(count)
-    with tir.loop(stop, start) as row:
-        matrix.round_row(Place(x.memory, row * x.stride), Place(scratch, row * words))
-    context.team.arrive()
-    context.team.wait()
-    return Place(scratch, 0, words)
 
 
 def multiply(context: Context, left: Place, live: Expr, panel: Expr, tile: Memory) -> None:
@@ -92,17 +77,24 @@ def emit(context: Context) -> None:
     count = index(1) if schedule.algorithm == "gemv" else context.memory["count"].integer(0)
     blocks = let((count + schedule.m - 1) // schedule.m)
     start, stop = team.share(blocks * ceil_div(weight.shape[0], height))
-    with tir.loop(distance * item // CACHE_LINE) as line:
+    with team.ahead(), tir.loop(distance * item // CACHE_LINE) as line:
         stored.prefetch(tir.divide(start, tir.maximum(blocks, 1)) * panel_size + line * (CACHE_LINE // item))
-    team.wait()
 
-    source = normalised(context, spec.prologue) if spec.prologue else context.memory[x_name]
-    x = Place(source, 0, spec.type(x_name, Tensor).stride)
-    if expect(spec.anchor.op, Linear).arithmetic == "int8":
-        x = _rounded(context, matrix, x, count)
-    tile = Memory.on_stack(schedule.m * height, "f32")
-    with tir.loop(stop, start) as unit:
-        panel, first_row = let(tir.divide(unit, blocks)), let(tir.remainder(unit, blocks) * schedule.m)
-        live = let(tir.minimum(count - first_row, schedule.m))
-        multiply(context, Place(x.memory, first_row * x.stride, x.stride), live, panel, tile)
-        _epilogue(context, tile, height, first_row, live, panel * height)
+    x = Place(context.memory[spec.prologue.inputs[0] if spec.prologue else x_name], 0, spec.type(x_name, Tensor).stride)
+    rounds, words = expect(spec.anchor.op, Linear).arithmetic == "int8", rounded_row_words(weight)
+    if rounds and schedule.algorithm == "gemm":
+        with team.each(count) as row:
+            matrix.round_row(Place(x.memory, row * x.stride), Place(context.memory["scratch"], row * words))
+        x = Place(context.memory["scratch"], 0, words)
+    with team.phase():
+        if spec.prologue:
+            x = Place(normalised(context, spec.prologue), 0, x.stride)
+        if rounds and schedule.algorithm == "gemv":  # each part rounds the one row for itself
+            row, x = x, Place(Memory.on_stack(words, "f32"), 0, words)
+            matrix.round_row(row, x)
+        tile = Memory.on_stack(schedule.m * height, "f32")
+        with tir.loop(stop, start) as unit:
+            panel, first_row = let(tir.divide(unit, blocks)), let(tir.remainder(unit, blocks) * schedule.m)
+            live = let(tir.minimum(count - first_row, schedule.m))
+            multiply(context, Place(x.memory, first_row * x.stride, x.stride), live, panel, tile)
+            _epilogue(context, tile, height, first_row, live, panel * height)

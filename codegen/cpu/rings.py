@@ -79,12 +79,10 @@ class Recall:
         tir.first_case([(position >= run.start, lambda: use(fresh)), (None, lambda: use(kept))])
 
     def remember(self) -> None:
-        """Writes each state after the first, once every thread has read. Only the last may be the first in place."""
+        """Writes each state after the first, in a phase after all have read. Only the last may be the first in place."""
         context, ring, lanes = self.context, self.ring, 2 * self.context.target.lanes
-        context.team.arrive()
-        context.team.wait()
         low, high = context.team.share(ring.rows)
-        with runs(context) as run, tir.loop(self._word(run, 0), 1) as state:
+        with context.team.phase(), runs(context) as run, tir.loop(self._word(run, 0), 1) as state:
             source, target, last = self.place(run), self.place(run, state), let(self._word(run, 1 + state) - 1)
             with tir.loop(high, low) as slot:
                 position = let(last - (last + ring.rows - slot) % ring.rows)

@@ -55,7 +55,7 @@ def _close_groups(op: Route, merits: Memory) -> None:
         merits.store(expert, splat(TAKEN, 1))
 
 
-def emit(context: Context) -> None:
+def _route(context: Context, row: Expr) -> None:
     spec, node = context.spec, context.spec.anchor
     op, kind, stride = (
         expect(node.op, Route),
@@ -63,31 +63,33 @@ def emit(context: Context) -> None:
         spec.type(node.outputs[0], Tensor).stride,
     )
     logits, *bias, choices, shares = (context.memory[name] for name in node.inputs + node.outputs)
-    context.team.wait()
-    start, stop = context.team.share(context.memory["count"].integer(0))
-    with tir.loop(stop, start) as row:
-        scores, merits = _scores(op, logits, row * kind.stride), Memory.on_stack(op.experts, "f32")
-        with tir.loop(op.experts) as expert:
-            if op.named:
-                names = (bias[0].integer(row * Tensor("tokens", op.picks).stride + slot) for slot in range(op.picks))
-                merits.store(expert, sum((name == expert).astype("float32") for name in names))
-                scores.store(expert, scores.load(expert) * merits.load(expert))
-            else:
-                merits.store(expert, sum((vectors.read(lift, expert, 1) for lift in bias), scores.load(expert)))
-        if op.groups > 1:
-            _close_groups(op, merits)
-        first, total = let(row * stride), Variable(splat(1e-20, 1))
-        with tir.loop(op.picks) as slot:
-            expert = _best(merits, index(0), op.experts)
-            merits.store(expert, splat(TAKEN, 1))
-            choices.store(first + slot, expert.astype("float32"))
-            shares.store(first + slot, scores.load(expert) * op.factor)
-            total.set(total.value + scores.load(expert))
-        with tir.loop(op.picks * op.normalised) as slot:
-            shares.store(first + slot, shares.load(first + slot) / total.value)
-        whole = (
-            vectors.sigmoid(logits.load(row * kind.stride + op.experts)) if kind.width > op.experts else splat(1.0, 1)
-        )
-        for extra in range(op.shared):
-            choices.store(first + op.picks + extra, splat(float(op.experts + extra), 1))
-            shares.store(first + op.picks + extra, whole)
+    scores, merits = _scores(op, logits, row * kind.stride), Memory.on_stack(op.experts, "f32")
+    with tir.loop(op.experts) as expert:
+        if op.named:
+            names = (bias[0].integer(row * Tensor("tokens", op.picks).stride + slot) for slot in range(op.picks))
+            merits.store(expert, sum((name == expert).astype("float32") for name in names))
+            scores.store(expert, scores.load(expert) * merits.load(expert))
+        else:
+            merits.store(expert, sum((vectors.read(lift, expert, 1) for lift in bias), scores.load(expert)))
+    if op.groups > 1:
+        _close_groups(op, merits)
+    first, total = let(row * stride), Variable(splat(1e-20, 1))
+    with tir.loop(op.picks) as slot:
+        expert = _best(merits, index(0), op.experts)
+        merits.store(expert, splat(TAKEN, 1))
+        choices.store(first + slot, expert.astype("float32"))
+        shares.store(first + slot, scores.load(expert) * op.factor)
+        total.set(total.value + scores.load(expert))
+    with tir.loop(op.picks * op.normalised) as slot:
+        shares.store(first + slot, shares.load(first + slot) / total.value)
+    whole = (
+        vectors.sigmoid(logits.load(row * kind.stride + op.experts)) if kind.width > op.experts else splat(1.0, 1)
+    )
+    for extra in range(op.shared):
+        choices.store(first + op.picks + extra, splat(float(op.experts + extra), 1))
+        shares.store(first + op.picks + extra, whole)
+
+
+def emit(context: Context) -> None:
+    with context.team.each(context.memory["count"].integer(0)) as row:
+        _route(context, row)

@@ -178,9 +178,7 @@ def moments(context: Context, chain: Chain, row: Expr, start: Expr, lanes: int) 
 
 def emit(context: Context) -> None:
     """A kernel with no anchor."""
-    context.team.wait()
-    start, stop = context.team.share(context.memory["count"].integer(0))
-    with tir.loop(stop, start) as row:
+    with context.team.each(context.memory["count"].integer(0)) as row:
         for chain in context.spec.chains:
             lanes = tile_width(context.spec, chain, math.gcd(2 * context.target.lanes, chain.width))
             span = expect(chain.norm.op, Norm).span if chain.norm else chain.width

@@ -8,10 +8,11 @@ from tscompile.codegen.cpu.tir import Expr, Memory, Variable, index, let, splat,
 from tscompile.codegen.cpu.vectors import Place
 from tscompile.ir.compressed import Select
 from tscompile.ir.ops import expect
-from tscompile.ir.types import Cache, Tensor, round_up
+from tscompile.ir.types import Cache, Tensor, ceil_div, round_up
 from tscompile.passes.operations import selection_row
 from tscompile.passes.problems import power_of_two
 from tscompile.passes.schedule import register_rows
+from tscompile.targets import MAX_SEQUENCES
 
 
 def _ordered(scores: Expr) -> Expr:
@@ -106,24 +107,28 @@ class _Selector:
         tir.first_case([(count <= op.picks, all_of_them), (None, the_best)])
 
     def emit(self) -> None:
+        """A wave of rows takes two phases."""
         team, wave = self.context.team, self.context.spec.schedule.m
-        last = run_of(self.context, self.context.memory["count"].integer(0) - 1)
-        rows = last.row(last.end)
-        with tir.loop((rows + wave - 1) // wave) as number:
-            with tir.when(number > 0):
-                team.arrive()
-            team.wait()
-            first, live = let(number * wave), let(tir.minimum(rows - number * wave, wave))
-            splits = let(tir.divide(team.threads + live - 1, live))
-            start, stop = team.share(live * splits)
-            with tir.loop(stop, start) as unit:
-                local = let(tir.divide(unit, splits))
-                self._score(let(first + local), let(local * self.stride), let(tir.remainder(unit, splits)), splits)
-            team.arrive()
-            team.wait()
-            start, stop = team.share(live)
-            with tir.loop(stop, start) as local:
-                self._choose(let(first + local), let(local * self.stride))
+        waves = 1 if wave < MAX_SEQUENCES else ceil_div(max(self.context.target.buckets), wave)
+        with team.phase(2 * waves) as number:
+            last = run_of(self.context, self.context.memory["count"].integer(0) - 1)
+            first = let(number // 2 * wave)
+            live = let(tir.minimum(last.row(last.end) - first, wave))
+
+            def score() -> None:
+                splits = let(tir.divide(team.parts + live - 1, live))
+                start, stop = team.share(live * splits)
+                with tir.loop(stop, start) as unit:
+                    local = let(tir.divide(unit, splits))
+                    self._score(let(first + local), let(local * self.stride), let(tir.remainder(unit, splits)), splits)
+
+            def choose() -> None:
+                start, stop = team.share(live)
+                with tir.loop(stop, start) as local:
+                    self._choose(let(first + local), let(local * self.stride))
+
+            with tir.when(live > 0):
+                tir.first_case([(number % 2 == 0, score), (None, choose)])
 
 
 def emit(context: Context) -> None:

@@ -64,9 +64,8 @@ class Chooser:
             fields = range(len(SEQUENCE_FIELDS))
             _, count, end, pages = (memory["sequences"].integer(sequence * len(fields) + at) for at in fields)
             with tir.loop(end // size, (end - count) // size) as page, tir.loop(self.cache.heads) as head:
-                with tir.when(tir.remainder(item.value, team.threads) == team.thread):
+                with team.in_turn(item):
                     self._sketch(memory["pages"].integer(pages + page), head)
-                item.set(item.value + 1)
 
     def _score(self, start: Expr, following: Expr) -> Expr:
         size, lanes, peak = self.cache.page, 2 * self.context.target.lanes, Variable(splat(-math.inf, 1))

@@ -1,4 +1,4 @@
-"""A hyper-connection on a CPU. Threads project parts of the new streams, and after a barrier they sum the streams."""
+"""A hyper-connection on a CPU. Threads project parts of the new streams, and in a second phase they sum the streams."""
 
 import math
 
@@ -113,14 +113,9 @@ class _Connection:
 
     def emit(self) -> None:
         team, rows = self.context.team, self.context.memory["count"].integer(0)
-        team.wait()
-        start, stop = team.share(rows * self.parts)
-        with tir.loop(stop, start) as unit:  # a part's weights stay in the cache for all of its rows
+        with team.each(rows * self.parts) as unit:  # a part's weights stay in the cache for all of its rows
             self._project(let(tir.remainder(unit, rows)), let(tir.divide(unit, rows)))
-        team.arrive()
-        team.wait()
-        start, stop = team.share(rows)
-        with tir.loop(stop, start) as row:
+        with team.each(rows) as row:
             self._collapse(row)
 
 
