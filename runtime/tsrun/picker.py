@@ -56,7 +56,7 @@ class Picker:
 
 def _logprob(logits: NDArray[np.float32], token: int, top: int) -> Logprob:
     peak = logits.max()
-    total = float(peak + np.log(np.exp(logits - peak).sum()))
-    best = np.argpartition(logits, -top)[-top:].tolist() if top else []
-    ranked = [(other, float(logits[other]) - total) for other in sorted(best, key=lambda other: -logits[other])]
+    total = float(peak + np.log(np.exp(shifted := logits - peak, out=shifted).sum()))
+    best = host_sampler.leaders(logits, top).tolist() if top else []
+    ranked = [(other, float(logits[other]) - total) for other in sorted(best, key=lambda other: -logits[other])[:top]]
     return Logprob(token, float(logits[token]) - total, ranked)

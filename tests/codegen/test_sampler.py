@@ -74,6 +74,16 @@ def test_greedy_generation_with_penalties(checkpoint, load, target):
         assert probabilities[token] > 0.97 * probabilities.max()
 
 
+@pytest.mark.parametrize("size", [5, 1024, 9001])
+def test_leaders_are_the_greatest_and_their_ties(size):
+    rng = np.random.default_rng(size)
+    for count in (1, 5, min(size, 512), min(size, 513)):
+        for allowed in (1.0, 0.001):
+            logits = np.where(rng.random(size) < allowed, rng.normal(size=size).round(1), -np.inf).astype(np.float32)
+            expected = np.flatnonzero(logits >= np.sort(logits)[-count])
+            np.testing.assert_array_equal(host_sampler.leaders(logits, count), expected)
+
+
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
 def test_logits_that_are_not_finite_fail(bad):
     assert host_sampler.sample(np.array([1, bad, 3], np.float32), Sampling(1.0), 0) == FAILED

@@ -1,5 +1,8 @@
 """Sampling on the host, for CPU targets. The GPU's sampler draws from the same distribution."""
 
+import random
+from collections.abc import Iterator
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -7,6 +10,8 @@ from tsrun.sampling import FAILED, GREEDY_BELOW, Sampling
 from tsrun.step import Step
 
 GREEDY = Sampling()
+LANES = 1024
+BLOCK = 256  # summing blocks is far quicker than one cumulative sum over the vocabulary
 
 
 def penalise(logits: NDArray[np.float32], seen: NDArray[np.int32], how: Sampling) -> None:
@@ -16,17 +21,14 @@ def penalise(logits: NDArray[np.float32], seen: NDArray[np.int32], how: Sampling
     logits[ids] = values - how.frequency_penalty * counts - how.presence_penalty * (counts > 0)
 
 
-def distribution(logits: NDArray[np.float32], how: Sampling) -> NDArray[np.float32]:
-    """Weights in proportion to each candidate's probability; zero for those that top-p and min-p drop."""
-    weights: NDArray[np.float32] = np.exp((logits - logits.max()) / np.float32(how.temperature))
-    floor = how.min_p
-    if how.top_p < 1:
-        total = float(weights.sum())
-        # Tokens under this weight cannot add up to the dropped share, so they need no sorting.
-        ranked = np.sort(weights[weights >= (1 - how.top_p) * total / len(weights) / 2])[::-1]
-        last = int(np.searchsorted(ranked.cumsum(dtype=np.float64), how.top_p * total))
-        floor = max(floor, ranked[min(last, len(ranked) - 1)])
-    return weights * (weights >= floor) if floor else weights
+def leaders(logits: NDArray[np.float32], count: int) -> NDArray[np.intp]:
+    """The ids of the `count` greatest, and of any that tie with the last of them."""
+    bound = -np.inf
+    if 2 * count <= LANES <= len(logits):  # the best of as many lanes are a bound that few tokens reach
+        bound = np.partition(logits[: len(logits) // LANES * LANES].reshape(-1, LANES).max(0), -count)[-count]
+    ids = np.flatnonzero(logits >= bound)
+    values = logits[ids]
+    return ids.compress(values >= np.partition(values, -count)[-count])
 
 
 def _pick(weights: NDArray[np.floating], point: float) -> tuple[int, float]:
@@ -37,19 +39,37 @@ def _pick(weights: NDArray[np.floating], point: float) -> tuple[int, float]:
     return index, max(0.0, float(1 - (ends[index] - goal) / weights[index]))
 
 
+def _draw(weights: NDArray[np.float32], point: float) -> int:
+    block, point = _pick(np.add.reduceat(weights, np.arange(0, len(weights), BLOCK)), point)
+    return block * BLOCK + _pick(weights[block * BLOCK : (block + 1) * BLOCK], point)[0]
+
+
+def _points(draw: int) -> Iterator[float]:
+    yield draw / 2**31
+    yield from iter(random.Random(draw).random, None)
+
+
 def sample(logits: NDArray[np.float32], how: Sampling, draw: int) -> int:
+    """Top-p needs no sorting: a token outside the nucleus is drawn again from those that are likelier."""
     best = int(logits.argmax())  # the first NaN, if there is one
     if not np.isfinite(logits[best]):
         return FAILED
     if how.temperature < GREEDY_BELOW:
         return best
-    ids = None
-    if 0 < how.top_k < len(logits):
-        ids = np.flatnonzero(logits >= np.partition(logits, -how.top_k)[-how.top_k])
-    weights = distribution(logits if ids is None else logits[ids], how)
-    block = 256  # summing blocks is far quicker than one cumulative sum over the vocabulary
-    index, point = _pick(np.add.reduceat(weights, np.arange(0, len(weights), block)), draw / 2**31)
-    index = index * block + _pick(weights[index * block : (index + 1) * block], point)[0]
+    ids = leaders(logits, how.top_k) if 0 < how.top_k < len(logits) else None
+    weights = (logits if ids is None else logits[ids]) - logits[best]
+    weights /= np.float32(how.temperature)
+    np.exp(weights, out=weights)
+    nucleus = how.top_p * float(weights.sum()) if how.top_p < 1 else None
+    if how.min_p:
+        weights *= weights >= how.min_p
+    for point in _points(draw):
+        index = _draw(weights, point)
+        if nucleus is None or weights[index] == 1:
+            break
+        weights *= weights > weights[index]
+        if weights.sum() < nucleus:
+            break
     return index if ids is None else int(ids[index])
 
 
