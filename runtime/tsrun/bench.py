@@ -26,6 +26,13 @@ def _once(model: Model, prompts: list[list[int]], options: Options) -> tuple[flo
     return first - start, time.perf_counter() - first, sum(len(sequence.generated) for sequence in sequences) - early
 
 
+def _in_waves(model: Model, prompts: list[list[int]], options: Options) -> list[float]:
+    """A batch that is larger than a step runs a part at a time."""
+    most = model.engine.device.plan["max_sequences"]
+    waves = [_once(model, prompts[start : start + most], options) for start in range(0, len(prompts), most)]
+    return [sum(figures) for figures in zip(*waves, strict=True)]
+
+
 def bench(model: Model, prompt_tokens: int, gen_tokens: int, batch: int, repeats: int) -> dict[str, Any]:
     """Medians of `repeats` runs on random prompts, after one run that warms the caches."""
     if min(prompt_tokens, gen_tokens, batch, repeats) < 1:
@@ -35,7 +42,7 @@ def bench(model: Model, prompt_tokens: int, gen_tokens: int, batch: int, repeats
     rng, ids = random.Random(0), range(model.info["sampled_vocabulary"])
     options = Options(max_tokens=gen_tokens + 1, temperature=0, ignore_eos=True, prefix_cache=False, speculate=False)
     runs = [
-        _once(model, [rng.choices(ids, k=prompt_tokens) for _ in range(batch)], options) for _ in range(repeats + 1)
+        _in_waves(model, [rng.choices(ids, k=prompt_tokens) for _ in range(batch)], options) for _ in range(repeats + 1)
     ][1:]
     prefill = statistics.median(seconds for seconds, _, _ in runs)
     rate = statistics.median(tokens / seconds for _, seconds, tokens in runs)
