@@ -4,33 +4,16 @@ Any other option, such as --quant int4, goes to `tscompile build`.
 """
 
 import argparse
-import ctypes
 import os
 import subprocess
 import sys
 import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
-import numpy as np
-from engines import ENGINES, THREADS
-from measure import TSCOMPILE, command_start, engine_start, interleaved, prompt, report
-
-
-def reads_per_second(memory, passes=32):
-    """How often all threads together can read `memory`, with the C library's vectorised search for a byte."""
-    search, parts = ctypes.CDLL(None).memchr, np.array_split(memory, THREADS)
-
-    def read(part):
-        for _ in range(passes):
-            search(ctypes.c_void_p(part.ctypes.data), 0, ctypes.c_size_t(len(part)))
-
-    with ThreadPoolExecutor(THREADS) as pool:
-        start = time.perf_counter()
-        list(pool.map(read, parts))
-        return passes / (time.perf_counter() - start)
+from engines import ENGINES
+from measure import TSCOMPILE, command_start, engine_start, interleaved, prompt, read_bandwidth, report
 
 
 def build(model, artifact, cache, options):
@@ -76,12 +59,12 @@ def main():
         engines = {label: ENGINES[name](path) for label, (name, path) in places.items()}
         cases = {label: lambda e=engine: 512 / e.time(prompt(512), 0)[0] for label, engine in engines.items()}
         report("prefill of 512 tokens, tokens/s", interleaved(cases, options.rounds))
-        weights = np.ones(engines["tsrun"].model.engine.device.weight_bytes, np.uint8)
+        bandwidth = read_bandwidth(size := engines["tsrun"].model.engine.device.weight_bytes)
         for context in (1, 2048):
             cases = {
                 label: lambda e=engine, n=context: 1 / e.time(prompt(n), 48)[1] for label, engine in engines.items()
             }
-            cases["reading the weights alone"] = partial(reads_per_second, weights)
+            cases["reading the weights alone"] = lambda: bandwidth() / size
             report(f"decode after {context} tokens, tokens/s", interleaved(cases, options.rounds))
 
 

@@ -1,5 +1,6 @@
 """Timing and reporting that the benchmarks share."""
 
+import ctypes
 import os
 import random
 import statistics
@@ -7,9 +8,11 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from engines import QUESTION
+import numpy as np
+from engines import QUESTION, THREADS
 
 TSRUN, TSCOMPILE = [sys.executable, "-m", "tsrun"], [sys.executable, "-m", "tscompile"]
 # pip compiles what it installs, but some images strip the bytecode; the first, untimed run puts it here.
@@ -24,6 +27,23 @@ def interleaved(cases, rounds):
     """Runs the cases in turn, once to warm up and then `rounds` times, so that drift hits them all alike."""
     results = [{name: case() for name, case in cases.items()} for _ in range(rounds + 1)][1:]
     return {name: [result[name] for result in results] for name in cases}
+
+
+def read_bandwidth(size, passes=16):
+    """The result gives the bytes a second that all threads read, with the C library's vectorised search for a byte."""
+    search, parts = ctypes.CDLL(None).memchr, np.array_split(np.ones(size, np.uint8), THREADS)
+
+    def read(part):
+        for _ in range(passes):
+            search(ctypes.c_void_p(part.ctypes.data), 0, ctypes.c_size_t(len(part)))
+
+    def measure():
+        with ThreadPoolExecutor(THREADS) as pool:
+            start = time.perf_counter()
+            list(pool.map(read, parts))
+            return passes * size / (time.perf_counter() - start)
+
+    return measure
 
 
 def first_output(command):
