@@ -17,7 +17,7 @@ def _rounds_to_bf16(graph: Graph, reader: Node) -> bool:
         return all(_rounds_to_bf16(graph, node) for node in graph.readers[reader.outputs[0]])
     if isinstance(reader.op, Product):
         weight = graph.type(reader.inputs[1], Weight)
-        return weight.dtype == "bf16" and not weight.quantization
+        return weight.parts[""].dtype in ("bf16", "fp8")
     return isinstance(reader.op, PagedAttention) and graph.type(reader.inputs[1], Cache).arithmetic == "bf16"
 
 

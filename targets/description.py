@@ -60,7 +60,7 @@ class Cpu(Target):
     page_tokens: int = 64
 
     def matrix_layout(self, dtype: DType) -> Panels:
-        return Panels(2 * self.lanes, 4 if dtype == "u8" else 2 if self.bf16_dot and dtype == "bf16" else 1)
+        return Panels(2 * self.lanes, 4 if dtype == "u8" else 2 if self.bf16_dot and dtype in ("bf16", "fp8") else 1)
 
 
 # What kernels may use beyond plain Triton. Each has a portable form; docs/porting.md gives their meanings.

@@ -6,12 +6,13 @@ A row is one query head of one token. The rows of a tile share a KV head, so eac
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from functools import partial, reduce
 
 from tscompile.codegen.cpu import tir, vectors
 from tscompile.codegen.cpu.rows import Context, page_offset
 from tscompile.codegen.cpu.sparse import Chooser
 from tscompile.codegen.cpu.tir import Expr, Memory, Variable, index, let, splat
-from tscompile.codegen.cpu.vectors import Place
+from tscompile.codegen.cpu.vectors import Ahead, Place
 from tscompile.codegen.tiles import LOG2_E
 from tscompile.ir.ops import PagedAttention, expect
 from tscompile.ir.sparse import BudgetedAttention
@@ -20,6 +21,7 @@ from tscompile.passes.memory import partial_width
 from tscompile.passes.schedule import register_rows
 from tsrun.step import SEQUENCE_FIELDS
 
+HEADROOM = 8.0  # powers of two by which a score may pass the peak that its row is scaled to
 LOWEST = -1e30  # finite, so that a row with nothing visible yet gives zeros and not NaN
 
 
@@ -134,17 +136,16 @@ class PageWalk(ABC):
 
     def _tiles(self, splits: Expr) -> None:
         """They are dealt out in turn, since later tiles of a prompt cost more."""
-        memory, dealt = self.context.memory, Variable(index(0))
+        memory, team, heads, dealt = self.context.memory, self.context.team, self.cache.heads, Variable(index(0))
         with tir.loop(memory["count"].integer(0)) as sequence:
             fields = range(len(SEQUENCE_FIELDS))
             first_row, count, end, pages = (memory["sequences"].integer(sequence * len(fields) + at) for at in fields)
             self._sequence_tokens = count
             tiles = let((count + self.tile_tokens - 1) // self.tile_tokens)
-            with tir.loop(self.cache.heads) as head, tir.loop(tiles) as tile, tir.loop(splits) as split:
-                with self.context.team.in_turn(dealt):
-                    done = let(tile * self.tile_tokens)
-                    tokens = let(tir.minimum(count - done, self.tile_tokens))
-                    self._tile(first_row + done, let(end - count + done), tokens, pages, head, split, splits)
+            with tir.loop(heads) as head, tir.loop(tiles) as tile, tir.loop(splits) as split, team.in_turn(dealt):
+                done = let(tile * self.tile_tokens)
+                tokens = let(tir.minimum(count - done, self.tile_tokens))
+                self._tile(first_row + done, let(end - count + done), tokens, pages, head, split, splits)
 
     def emit(self) -> None:
         team, most = self.context.team, max(1, self.spec.schedule.splits)
@@ -187,8 +188,38 @@ class _Attention(PageWalk):
                 q = self._in_steps(q, 0, head, part * self.piece)
                 self.queries.store(row * depth + part * self.piece, vectors.narrow(q, self.queries.dtype, self.target))
 
+    def _parts(self, values: Expr) -> list[Expr]:
+        lanes = self.target.lanes
+        return [tir.shuffle([values], range(start, start + lanes)) for start in range(0, self.cache.page, lanes)]
+
+    def _share(self, local: Expr, row: Expr, exponents: Expr, decay: Expr) -> None:
+        lanes, dtype = self.target.lanes, self.shares.dtype
+        shares = vectors.bounded_exp2(exponents, coarse=dtype == "bf16")
+        self.totals.store(row * lanes, sum(self._parts(shares), self.totals.load(row * lanes, lanes) * decay))
+        self.decays.store(local, decay)
+        self.shares.store(local * self.cache.page, vectors.narrow(shares, dtype, self.target))
+
     def _softmax(self, first: Expr, live: Expr, lead: Expr) -> None:
-        page, lanes = self.cache.page, self.target.lanes
+        """Most pages are wholly visible and have no score far above a row's peak, which can then stay as it is."""
+        page, lanes, scale = self.cache.page, self.target.lanes, self.op.scale * LOG2_E
+        masked = lead + first // self.group < page - 1
+        if self.window:
+            masked = tir.either(masked, lead + (first + live - 1) // self.group >= self.window)
+        excess = Variable(splat(tir.select(masked, splat(math.inf, 1), splat(0.0, 1)), lanes))
+        with tir.loop(live) as local:
+            best = reduce(tir.maximum, self._parts(let(self.scores.load(local * page, page))))
+            excess.set(tir.maximum(excess.value, best * scale - self.peaks.load(first + local)))
+
+        def keep_peaks() -> None:
+            with tir.loop(live) as local:
+                scores, peak = self.scores.load(local * page, page), splat(-self.peaks.load(first + local), page)
+                self._share(local, first + local, vectors.fma(scores, splat(scale, page), peak), splat(1.0, 1))
+
+        rises = partial(self._raise_peaks, first, live, lead)
+        tir.first_case([(vectors.greatest(excess.value) < HEADROOM, keep_peaks), (None, rises)])
+
+    def _raise_peaks(self, first: Expr, live: Expr, lead: Expr) -> None:
+        page = self.cache.page
         with tir.loop(live) as local:
             row = let(first + local)
             age = splat((lead + row // self.group).astype("int32"), page) - tir.ramp(page)
@@ -197,12 +228,8 @@ class _Attention(PageWalk):
             scores = let(tir.select(visible, scaled, splat(-math.inf, page)))
             old = let(self.peaks.load(row))
             peak = let(tir.maximum(old, vectors.greatest(scores)))
-            decay, shares = vectors.exp2(old - peak), vectors.exp2(scores - peak)
-            parts = [tir.shuffle([shares], range(start, start + lanes)) for start in range(0, page, lanes)]
-            self.totals.store(row * lanes, sum(parts, self.totals.load(row * lanes, lanes) * decay))
             self.peaks.store(row, peak)
-            self.decays.store(local, decay)
-            self.shares.store(local * page, vectors.narrow(shares, self.shares.dtype, self.target))
+            self._share(local, row, scores - peak, vectors.exp2(old - peak))
 
     def attend(self, rows: Expr, lead: Expr, here: Expr, following: Expr) -> None:
         """A few rows are bound by memory, so they prefetch the values, and then the next keys."""
@@ -211,15 +238,14 @@ class _Attention(PageWalk):
             first = let(block * self.block)
             live = let(tir.minimum(rows - first, self.block))
 
-            def product(count: int, left: Place, right: Place, depth: int, ahead: Place) -> list[Expr]:
-                wanted = ahead
-                return vectors.panel_product(self.target, count, left, right, layout, depth, wanted)
+            def product(count: int, left: Place, right: Place, depth: int, ahead: Ahead) -> list[Expr]:
+                return vectors.panel_product(self.target, count, left, right, layout, depth, ahead)
 
             def score(count: int) -> None:
                 with tir.loop(cache.page // height) as panel:
                     offset = here + panel * (height * cache.depth)
                     left = Place(self.queries, first * cache.depth, cache.depth)
-                    scores = product(count, left, Place(self.keys, offset), cache.head_dim, Place(self.values, offset))
+                    scores = product(count, left, Place(self.keys, offset), cache.head_dim, Ahead(self.values, offset))
                     for row, value in enumerate(scores):
                         self.scores.store(row * cache.page + panel * height, value)
 
@@ -227,7 +253,7 @@ class _Attention(PageWalk):
                 with tir.loop(cache.depth // height) as panel:
                     offset = panel * (height * cache.page)
                     left, right = Place(self.shares, 0, cache.page), Place(self.values, here + offset)
-                    sums = product(count, left, right, cache.page, Place(self.keys, following + offset))
+                    sums = product(count, left, right, cache.page, Ahead(self.keys, following + offset))
                     for row, value in enumerate(sums):
                         place, decay = (
                             (first + row) * cache.depth + panel * height,

@@ -66,9 +66,11 @@ def _multiply(context: Context, op: Banked, order: Memory, starts: Memory, x: Pl
     with tir.loop(op.banks) as bank:
         blocks = blocks_of(bank)
         with tir.loop(tir.minimum(stop - passed.value, blocks * panels), tir.maximum(start - passed.value, 0)) as unit:
-            panel, first = let(tir.divide(unit, blocks)), let(starts.load(bank) + tir.remainder(unit, blocks) * m)
+            panel, block = let(tir.divide(unit, blocks)), let(tir.remainder(unit, blocks))
+            first = let(starts.load(bank) + block * m)
             live = let(tir.minimum(starts.load(bank + 1) - first, m))
-            linear.multiply(context, Place(x.memory, first * x.stride, x.stride), live, bank * panels + panel, tile)
+            left = Place(x.memory, first * x.stride, x.stride)
+            linear.multiply(context, left, live, bank * panels + panel, block, blocks, tile)
             with tir.loop(live) as row:
                 pick = let(order.load(first + row))
                 column = let((pick % op.slots * panels + panel) * height)

@@ -123,12 +123,10 @@ class _Delta:
                 source.set(target)
 
     def emit(self) -> None:
-        heads = self.state.heads
-        with self.context.team.phase():
-            dealt = Variable(index(0))
-            with tir.loop(self.context.memory["count"].integer(0)) as sequence, tir.loop(heads) as head:
-                with self.context.team.in_turn(dealt):
-                    self._head(sequence, head)
+        team, dealt = self.context.team, Variable(index(0))
+        sequences = self.context.memory["count"].integer(0)
+        with team.phase(), tir.loop(sequences) as sequence, tir.loop(self.state.heads) as head, team.in_turn(dealt):
+            self._head(sequence, head)
 
 
 def emit(context: Context) -> None:

@@ -1,6 +1,6 @@
 """Latent attention on a CPU. A latent is stored once, as a row, so here it is the queries that lie across a vector."""
 
-from tscompile.codegen.cpu import tir, vectors
+from tscompile.codegen.cpu import isa, tir, vectors
 from tscompile.codegen.cpu.attention import LOWEST, PageWalk
 from tscompile.codegen.cpu.rows import Context
 from tscompile.codegen.cpu.tir import Expr, Memory, Variable, let, splat
@@ -25,7 +25,9 @@ class LatentWalk(PageWalk):
         ]
         self.sums = Memory.on_stack(rows * self.cache.depth, "f32")
         self.peaks, self.totals = Memory.on_stack(rows, "f32"), Memory.on_stack(rows, "f32")
-        self.shares = Memory.on_stack(self.cache.page * self.height, "f32")  # [key, row]
+        self.scores = Memory.on_stack(self.cache.page * self.height, "f32")  # [key, row]
+        self.run = self.layout.run  # keys in one turn of the sum of values
+        self.shares = Memory.on_stack(self.cache.page * self.height, self.cache.arithmetic)  # [key / run, row, run]
         self.decays = Memory.on_stack(self.height, "f32")
 
     def begin(self, first_row: Expr, head: Expr, rows: Expr) -> None:
@@ -56,44 +58,54 @@ class LatentWalk(PageWalk):
                     vectors.panel_product(self.target, self.block, left, right, self.layout, kind.head_dim, None)
                 )
             for row, (latent, *rotated) in enumerate(zip(*products, strict=True)):
-                self.shares.store((key + row) * self.height, sum(rotated, latent) * self.scale)
+                self.scores.store((key + row) * self.height, sum(rotated, latent) * self.scale)
 
     def _softmax(self, first: Expr, keys: Expr, lead: Expr) -> None:
-        height = self.height
+        height, run = self.height, self.run
         rows = tir.ramp(height) + splat(first.astype("int32"), height)
         reach = splat((lead + 1).astype("int32"), height) * splat(self.group, height, "int32")
         old = let(self.peaks.load(first, height))
         peak, total = Variable(old), Variable(splat(0.0, height))
-        with tir.loop(keys) as key:
+        with tir.loop((keys + run - 1) // run * run) as key:
             visible = splat(((key + 1) * self.group).astype("int32"), height) <= reach + rows
-            scores = let(tir.select(visible, self.shares.load(key * height, height), splat(2 * LOWEST, height)))
-            self.shares.store(key * height, scores)
+            scores = let(tir.select(visible, self.scores.load(key * height, height), splat(2 * LOWEST, height)))
+            self.scores.store(key * height, scores)
             peak.set(tir.maximum(peak.value, scores))
-        with tir.loop(keys) as key:
-            shares = vectors.exp2(self.shares.load(key * height, height) - peak.value)
-            self.shares.store(key * height, shares)
-            total.set(total.value + shares)
+        with tir.loop((keys + run - 1) // run) as turn:
+            exponents = (self.scores.load((turn * run + part) * height, height) - peak.value for part in range(run))
+            shares = [vectors.bounded_exp2(x, coarse=run > 1) for x in exponents]
+            stored = [vectors.narrow(x, self.shares.dtype, self.target) for x in shares]
+            self.shares.store(turn * run * height, tir.interleave(stored))
+            total.set(sum(shares, total.value))
         decay = vectors.exp2(old - peak.value)
         self.decays.store(0, decay)
         self.totals.store(first, self.totals.load(first, height) * decay + total.value)
         self.peaks.store(first, peak.value)
 
+    def _add(self, sums: Expr, values: Expr, shares: Expr) -> Expr:
+        if self.run == 1:
+            return vectors.fma(vectors.widen(values, self.cache.dtype), splat(shares, self.height), sums)
+        pairs, both = tir.reinterpret(f"int32x{self.height}", values), tir.reinterpret("int32", shares)
+        return isa.by_parts(2, isa.current().bf16_dot, sums, pairs, splat(both, self.height))
+
     def _accumulate(self, first: Expr, live: Expr, keys: Expr, here: Expr, following: Expr) -> None:
         """It also requests the next page, since a few rows are bound by memory."""
         (_, _, latents, kind), height, count = self.parts[0], self.height, min(self.block, self.height)
+        run = self.run
         with tir.loop((live + count - 1) // count) as number, tir.loop(kind.head_dim // height) as part:
             places = [let((first + number * count + row) * kind.depth + part * height) for row in range(count)]
             decays = (self.decays.load(number * count + row) for row in range(count))
             sums = [
                 Variable(self.sums.load(place, height) * decay) for place, decay in zip(places, decays, strict=True)
             ]
-            with tir.loop(keys) as key:
-                for line in range(0, height, CACHE_LINE // ITEM_BYTES[kind.dtype]):
-                    latents.prefetch(following + (part * kind.page + key) * height + line)
-                value = vectors.read(latents, here + key * kind.depth + part * height, height)
+            with tir.loop((keys + run - 1) // run) as turn:
+                for line in range(0, run * height, CACHE_LINE // ITEM_BYTES[kind.dtype]):
+                    latents.prefetch(following + (part * kind.page + turn * run) * height + line)
+                starts = (here + tir.minimum(turn * run + key, keys - 1) * kind.depth for key in range(run))
+                values = let(tir.interleave([latents.load(start + part * height, height) for start in starts]))
                 for row, cell in enumerate(sums):
-                    share = splat(self.shares.load(key * height + number * count + row), height)
-                    cell.set(vectors.fma(value, share, cell.value))
+                    shares = self.shares.load((turn * height + number * count + row) * run, run)
+                    cell.set(self._add(cell.value, values, shares))
             for place, cell in zip(places, sums, strict=True):
                 self.sums.store(place, cell.value)
 

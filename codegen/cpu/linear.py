@@ -7,7 +7,7 @@ from tscompile.codegen.cpu import rows, tir, vectors
 from tscompile.codegen.cpu.quantized import Matrix
 from tscompile.codegen.cpu.rows import Context, VectorTiles
 from tscompile.codegen.cpu.tir import Expr, Memory, index, let
-from tscompile.codegen.cpu.vectors import CACHE_LINE, Place
+from tscompile.codegen.cpu.vectors import CACHE_LINE, PACE_BITS, Ahead, Place
 from tscompile.codegen.spec import Chain
 from tscompile.ir.graph import Node
 from tscompile.ir.ops import Linear, expect
@@ -44,21 +44,30 @@ def _epilogue(context: Context, tile: Memory, height: int, first_row: Expr, coun
             tir.first_case(cases)
 
 
-def multiply(context: Context, left: Place, live: Expr, panel: Expr, tile: Memory) -> None:
-    """Fills the tile with the product of `live` rows and one panel of the weight."""
+def _ahead(context: Context, panel: Expr, block: Expr, blocks: Expr) -> Ahead:
+    """One block of rows reads just behind its requests. Several share out the next panel, so memory never rests."""
     name, schedule = context.spec.anchor.inputs[1], context.spec.schedule
-    weight = context.spec.type(name, Weight)
-    height, distance = weight.layout.height, schedule.prefetch * 1024 // ITEM_BYTES[weight.parts[""].dtype]
+    codes = context.spec.type(name, Weight).parts[""]
+    size, distance = codes.offset(codes.layout.height, 0), schedule.prefetch * 1024 // ITEM_BYTES[codes.dtype]
+    if schedule.algorithm == "gemv":
+        return Ahead(context.memory[name], panel * size + distance)
+    lead = tir.select(blocks == 1, index(distance), size + tir.divide(block * size, blocks))
+    return Ahead(context.memory[name], let(panel * size + lead), let(tir.divide(index(1 << PACE_BITS), blocks)))
+
+
+def multiply(context: Context, left: Place, live: Expr, panel: Expr, block: Expr, blocks: Expr, tile: Memory) -> None:
+    """Fills the tile with the product of one panel of the weight and `live` rows, which are one of its `blocks`."""
+    name, schedule = context.spec.anchor.inputs[1], context.spec.schedule
+    weight, ahead = context.spec.type(name, Weight), _ahead(context, panel, block, blocks)
+    height = weight.layout.height
 
     def product(tile_rows: int) -> None:
         if weight.quantization:
             sums = Matrix.named(name, weight, context.memory).product(
-                context.target, tile_rows, left, panel * height, distance
+                context.target, tile_rows, left, panel * height, ahead
             )
         else:
-            right, ahead = (
-                Place(context.memory[name], panel * weight.offset(height, 0) + lead) for lead in (0, distance)
-            )
+            right = Place(context.memory[name], panel * weight.offset(height, 0))
             sums = vectors.panel_product(context.target, tile_rows, left, right, weight.layout, weight.shape[1], ahead)
         for row, value in enumerate(sums):
             tile.store(row * height, value)
@@ -94,7 +103,8 @@ def emit(context: Context) -> None:
             matrix.round_row(row, x)
         tile = Memory.on_stack(schedule.m * height, "f32")
         with tir.loop(stop, start) as unit:
-            panel, first_row = let(tir.divide(unit, blocks)), let(tir.remainder(unit, blocks) * schedule.m)
+            panel, block = let(tir.divide(unit, blocks)), let(tir.remainder(unit, blocks))
+            first_row = let(block * schedule.m)
             live = let(tir.minimum(count - first_row, schedule.m))
-            multiply(context, Place(x.memory, first_row * x.stride, x.stride), live, panel, tile)
+            multiply(context, Place(x.memory, first_row * x.stride, x.stride), live, panel, block, blocks, tile)
             _epilogue(context, tile, height, first_row, live, panel * height)

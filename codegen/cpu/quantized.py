@@ -1,17 +1,20 @@
 """Quantized weights on a CPU: rounding activations to 8 bits, and one panel's product."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 
 from tscompile.codegen.cpu import isa, tir, vectors
 from tscompile.codegen.cpu.tir import Expr, Memory, Variable, let, splat, vector
-from tscompile.codegen.cpu.vectors import CACHE_LINE, Place
+from tscompile.codegen.cpu.vectors import CACHE_LINE, Ahead, Place
 from tscompile.ir.ops import expect
 from tscompile.ir.quantized import FP4_VALUES
-from tscompile.ir.types import Panels, Quantization, Weight, round_up
+from tscompile.ir.types import Quantization, Weight, round_up
 from tscompile.passes.memory import activation_block
 from tscompile.targets import Cpu
 
 FP4_OFFSET = 12  # twice an fp4 value is a whole number, and this much more is never negative
+LARGEST_CODE = {"int4": 15, "fp4": 2 * FP4_OFFSET, "int8": 255}
 SCALES_AHEAD = 512  # values by which scales are prefetched
 
 
@@ -86,7 +89,24 @@ class Matrix:
         looked_up = (isa.current().look_up(values, isa.as_bytes(part)) for part in isa.nibbles(words))
         return [let(tir.reinterpret(tir.dtype_of(words), part)) for part in looked_up]
 
-    def _integer_product(self, target: Cpu, rows: int, left: Place, first: Expr, distance: int) -> list[Expr]:
+    def _terms(self, lanes: int, start: Expr, left: Place) -> Iterator[isa.Term]:
+        """One block of a panel from `start`, four columns at a time."""
+        height, bits = self.kind.layout.height, self.format.bits
+
+        def x(place: int, row: int) -> Expr:
+            return let(
+                splat(tir.reinterpret("int32", left.memory.load(left.offset + row * left.stride + place)), lanes)
+            )
+
+        for word in range(activation_block(self.kind) * bits // 32):
+            stored = (
+                self.parts[""].load(start + 4 * (word * height + half), 4 * lanes) for half in range(0, height, lanes)
+            )
+            halves = [self._unpack(let(tir.reinterpret(vector("int32", lanes), part))) for part in stored]
+            for part, codes in enumerate(zip(*halves, strict=True)):
+                yield codes, partial(x, word * (8 // bits) + part)
+
+    def _integer_product(self, target: Cpu, rows: int, left: Place, first: Expr, ahead: Ahead) -> list[Expr]:
         format, lanes, height, block = self.format, target.lanes, self.kind.layout.height, activation_block(self.kind)
         padded, starts = round_up(self.kind.shape[1], block), range(0, height, lanes)
         totals = [[Variable(splat(0.0, lanes)) for _ in starts] for _ in range(rows)]
@@ -95,26 +115,19 @@ class Matrix:
         with tir.loop(padded // block) as number:
             start, column = let(panel + number * block_bytes), number * block
             for line in range(0, block_bytes, CACHE_LINE):
-                self.parts[""].prefetch(start + distance + line)
+                ahead.after(number * block_bytes).request(line)
             if format.group:
                 self.parts["_scales"].prefetch(
                     self.kind.parts["_scales"].offset(first, column // format.group) + SCALES_AHEAD
                 )
             about = [left.offset + row * left.stride + padded // 4 + 2 * number for row in range(rows)]
             offsets = [let(tir.reinterpret("int32", left.memory.load(place + 1))) for place in about]
-            sums = [[splat(0 if wide and machine.signed_codes else at, lanes, "int32")] * len(starts) for at in offsets]
-            for word in range(block * format.bits // 32):
-                stored = (self.parts[""].load(start + 4 * (word * height + half), 4 * lanes) for half in starts)
-                halves = [self._unpack(let(tir.reinterpret(vector("int32", lanes), part))) for part in stored]
-                for part, codes in enumerate(zip(*halves, strict=True)):
-                    for row in range(rows):
-                        place = (
-                            left.offset + row * left.stride + number * (block // 4) + word * (8 // format.bits) + part
-                        )
-                        x = let(splat(tir.reinterpret("int32", left.memory.load(place)), lanes))
-                        sums[row] = [
-                            let(machine.int8_dot(target, s, c, x, wide)) for s, c in zip(sums[row], codes, strict=True)
-                        ]
+            sums = [
+                [splat(0 if wide and machine.signed_codes(target) else at, lanes, "int32")] * len(starts)
+                for at in offsets
+            ]
+            terms = self._terms(lanes, start, Place(left.memory, left.offset + number * (block // 4), left.stride))
+            sums = machine.int8_sums(target, sums, terms, LARGEST_CODE[format.element])
             for half, lane in enumerate(starts):
                 scales = self.beside("_scales", first + lane, column, lanes) if format.group else None
                 for row in range(rows):
@@ -130,7 +143,7 @@ class Matrix:
         merged = [tir.shuffle([cell.value for cell in cells], range(height)) for cells in totals]
         return [value * 0.5 for value in merged] if format.element == "fp4" else merged
 
-    def _float_product(self, target: Cpu, rows: int, left: Place, first: Expr, distance: int) -> list[Expr]:
+    def _float_product(self, target: Cpu, rows: int, left: Place, first: Expr, ahead: Ahead) -> list[Expr]:
         height, depth = self.kind.layout.height, self.kind.shape[1]
         size, totals = self.format.group or depth, [Variable(splat(0.0, height)) for _ in range(rows)]
         with tir.loop(depth // size) as group:
@@ -138,16 +151,16 @@ class Matrix:
                 self.kind.parts[""].offset(first, group * size),
                 Place(left.memory, left.offset + group * size, left.stride),
             )
-            codes, ahead = Place(self.parts[""], start), Place(self.parts[""], start + distance)
-            sums = vectors.panel_product(target, rows, x, codes, Panels(height), size, ahead)
+            codes, further = Place(self.parts[""], start), ahead.after(group * (size * height))
+            sums = vectors.panel_product(target, rows, x, codes, self.kind.layout, size, further)
             scales = self.beside("_scales", first, group * size, height) if self.format.group else splat(1.0, height)
             for cell, value in zip(totals, sums, strict=True):
                 cell.set(vectors.fma(value, scales, cell.value))
         return [cell.value for cell in totals]
 
-    def product(self, target: Cpu, rows: int, left: Place, first: Expr, distance: int) -> list[Expr]:
+    def product(self, target: Cpu, rows: int, left: Place, first: Expr, ahead: Ahead) -> list[Expr]:
         """Like `panel_product`, for the panel from row `first`. `left` holds rounded rows, unless the weight is fp8."""
         multiply = self._float_product if self.format.element == "fp8" else self._integer_product
-        sums = multiply(target, rows, left, first, distance)
+        sums = multiply(target, rows, left, first, ahead)
         scales = self.beside("_rows", first, 0, self.kind.layout.height)
         return [value * scales for value in sums]

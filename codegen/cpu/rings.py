@@ -79,7 +79,7 @@ class Recall:
         tir.first_case([(position >= run.start, lambda: use(fresh)), (None, lambda: use(kept))])
 
     def remember(self) -> None:
-        """Writes each state after the first, in a phase after all have read. Only the last may be the first in place."""
+        """Writes each state after the first, after all parts have read. Only the last may be the first in place."""
         context, ring, lanes = self.context, self.ring, 2 * self.context.target.lanes
         low, high = context.team.share(ring.rows)
         with context.team.phase(), runs(context) as run, tir.loop(self._word(run, 0), 1) as state:

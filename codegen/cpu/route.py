@@ -82,9 +82,7 @@ def _route(context: Context, row: Expr) -> None:
         total.set(total.value + scores.load(expert))
     with tir.loop(op.picks * op.normalised) as slot:
         shares.store(first + slot, shares.load(first + slot) / total.value)
-    whole = (
-        vectors.sigmoid(logits.load(row * kind.stride + op.experts)) if kind.width > op.experts else splat(1.0, 1)
-    )
+    whole = vectors.sigmoid(logits.load(row * kind.stride + op.experts)) if kind.width > op.experts else splat(1.0, 1)
     for extra in range(op.shared):
         choices.store(first + op.picks + extra, splat(float(op.experts + extra), 1))
         shares.store(first + op.picks + extra, whole)

@@ -130,8 +130,7 @@ class VectorTiles(Tiles):
         return let(tir.shuffle([tile], range(0, lanes, 2))), let(tir.shuffle([tile], range(1, lanes, 2)))
 
     def zip(self, even: Expr, odd: Expr) -> Expr:
-        lanes = lanes_of(even)
-        return tir.shuffle([even, odd], [lane + side for lane in range(lanes) for side in (0, lanes)])
+        return tir.interleave([even, odd])
 
     def call(self, function: Function, tile: Expr) -> Expr:
         match function:

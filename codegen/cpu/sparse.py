@@ -63,9 +63,9 @@ class Chooser:
         with tir.loop(memory["count"].integer(0)) as sequence:
             fields = range(len(SEQUENCE_FIELDS))
             _, count, end, pages = (memory["sequences"].integer(sequence * len(fields) + at) for at in fields)
-            with tir.loop(end // size, (end - count) // size) as page, tir.loop(self.cache.heads) as head:
-                with team.in_turn(item):
-                    self._sketch(memory["pages"].integer(pages + page), head)
+            first = (end - count) // size
+            with tir.loop(end // size, first) as page, tir.loop(self.cache.heads) as head, team.in_turn(item):
+                self._sketch(memory["pages"].integer(pages + page), head)
 
     def _score(self, start: Expr, following: Expr) -> Expr:
         size, lanes, peak = self.cache.page, 2 * self.context.target.lanes, Variable(splat(-math.inf, 1))

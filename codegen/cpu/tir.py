@@ -23,6 +23,7 @@ STORAGE = {
 
 let = builder.Bind
 minimum, maximum, select, reinterpret = tirx.min, tirx.max, tirx.Select, tirx.reinterpret
+either = tirx.Or
 divide, remainder = tirx.truncdiv, tirx.truncmod  # for a divisor that is not constant, where TVM mislowers // and %
 
 
@@ -57,6 +58,11 @@ def ramp(lanes: int) -> Expr:
 
 def shuffle(vectors: list[Expr], order: list[int] | range) -> Expr:
     return tirx.Shuffle(vectors, list(order))
+
+
+def interleave(vectors: list[Expr]) -> Expr:
+    lanes = lanes_of(vectors[0])
+    return shuffle(vectors, [number * lanes + lane for lane in range(lanes) for number in range(len(vectors))])
 
 
 def intrinsic(name: str, *arguments: Expr, dtype: str | None = None) -> Expr:

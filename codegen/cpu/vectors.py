@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import cast
 
@@ -14,6 +14,8 @@ from tscompile.targets import Cpu
 
 CACHE_LINE = 64
 NATIVE_NARROWING = (16, 32, 64)
+PACE_BITS = 12
+COARSE_EXP2 = [0.99992807, 0.69326099, 0.24261112, 0.05517162]  # the best cubic from -0.5 to 0.5
 
 _BF16_NARROW = """
 define <N x i16> @ts_bf16_N(<N x float> %x) alwaysinline {
@@ -34,9 +36,8 @@ def widen(stored: Expr, dtype: str) -> Expr:
     if dtype == "bf16":
         bits = machine.extend(stored, "uint32") << splat(16, lanes, "uint32")
         return tir.reinterpret(vector("float32", lanes), bits)
-    if dtype == "fp8":  # shifted into an f16, where the same exponent bits mean 256 times less
-        bits = (machine.extend(stored, "int16") << splat(7, lanes, "int16")) & splat(~0x4000, lanes, "int16")
-        return machine.widen_f16(tir.reinterpret(vector("float16", lanes), bits)) * 256.0
+    if dtype == "fp8":
+        return machine.shrunk_fp8(stored) * isa.FP8_SHRINK
     if dtype == "i8":
         stored = machine.extend(stored, "int32")
     return machine.widen_f16(stored) if dtype == "f16" else stored.astype(vector("float32", lanes))
@@ -88,14 +89,19 @@ def _polynomial(x: Expr, coefficients: list[float]) -> Expr:
 
 def exp2(x: Expr) -> Expr:
     """Within 3e-6, and exactly zero from -127 down. LLVM's own would call the C library for each lane."""
+    x, high = let(x), splat(127.0, lanes_of(x))
+    return bounded_exp2(tir.select(x > high, high, x))
+
+
+def bounded_exp2(x: Expr, coarse: bool = False) -> Expr:
+    """For x up to 127. A `coarse` one is within 1e-4, which is enough for a bf16."""
     lanes, x = lanes_of(x), let(x)
-    low, high = splat(-127.0, lanes), splat(127.0, lanes)
+    low = splat(-127.0, lanes)
     x = let(tir.select(x < low, low, x))
-    x = let(tir.select(x > high, high, x))
     shift = splat(1.5 * 2**23 + 127, lanes)  # adding it leaves the biased exponent in the low bits
     rounded = let(x + shift)
     exponent = tir.reinterpret(vector("int32", lanes), rounded) << splat(23, lanes, "int32")
-    series = [math.log(2) ** power / math.factorial(power) for power in range(6)]
+    series = COARSE_EXP2 if coarse else [math.log(2) ** power / math.factorial(power) for power in range(6)]
     return let(_polynomial(let(x - (rounded - shift)), series) * tir.reinterpret(vector("float32", lanes), exponent))
 
 
@@ -138,6 +144,22 @@ class Place:
     stride: int = 0  # between rows
 
 
+@dataclass(frozen=True)
+class Ahead:
+    """Memory to request while a product reads its panel: as much again, unless a `pace` gives a share of that."""
+
+    memory: Memory
+    offset: Expr
+    pace: Expr | None = None  # in units of 2 ** -PACE_BITS
+
+    def request(self, lead: int) -> None:
+        self.memory.prefetch(self.offset + lead)
+
+    def after(self, progress: Expr) -> "Ahead":
+        covered = progress if self.pace is None else tir.index(progress) * self.pace >> PACE_BITS
+        return replace(self, offset=self.offset + covered)
+
+
 def by_row_count(rows: Expr, most: int, body: Callable[[int], None]) -> None:
     """Specialises `body` for a few row counts, and runs the smallest that covers `rows`."""
     counts = [count for count in (1, 2, 4, 8) if count < most] + [most]
@@ -145,12 +167,14 @@ def by_row_count(rows: Expr, most: int, body: Callable[[int], None]) -> None:
 
 
 def panel_product(
-    target: Cpu, rows: int, left: Place, panel: Place, layout: Panels, depth: int, ahead: Place | None
+    target: Cpu, rows: int, left: Place, panel: Place, layout: Panels, depth: int, ahead: Ahead | None
 ) -> list[Expr]:
-    """Rows of `left` times one panel: a vector of `layout.height` sums a row. Prefetches from `ahead` at equal pace."""
+    """Rows of `left` times one panel: a vector of `layout.height` sums a row."""
     lanes, run, height = target.lanes, layout.run, layout.height
     halves, turn_size = height // lanes, height * run
     native = run == 2 and left.memory.dtype == "bf16"
+    shrunk = panel.memory.dtype == "fp8"
+    decode = isa.current().shrunk_fp8 if shrunk else partial(widen, dtype=panel.memory.dtype)
     ways = max(1, 4 // rows)  # independent sums, enough to hide the latency of an FMA
     sums = [[[Variable(splat(0.0, lanes)) for _ in range(halves)] for _ in range(rows)] for _ in range(ways)]
     line = CACHE_LINE // ITEM_BYTES[cast(DType, panel.memory.dtype)]
@@ -158,16 +182,15 @@ def panel_product(
     def turn(number: Expr, way: int, count: int) -> None:
         if ahead:
             for offset in range(-way * turn_size % line, turn_size, line):
-                ahead.memory.prefetch(ahead.offset + number * turn_size + offset)
+                ahead.after(number * turn_size).request(offset)
         start = panel.offset + number * turn_size
         stored = [let(panel.memory.load(start + half * lanes * run, lanes * run)) for half in range(halves)]
         for part in range(1 if native else count):
             if native:
-                weights = [tir.reinterpret(vector("int32", lanes), pairs) for pairs in stored]
+                pairs = [isa.current().shrunk_fp8_as_bf16(w) for w in stored] if shrunk else stored
+                weights = [let(tir.reinterpret(vector("int32", lanes), w)) for w in pairs]
             else:
-                weights = [
-                    let(widen(tir.shuffle([w], range(part, lanes * run, run)), panel.memory.dtype)) for w in stored
-                ]
+                weights = [let(decode(tir.shuffle([w], range(part, lanes * run, run)))) for w in stored]
             for row in range(rows):
                 offset = left.offset + row * left.stride + number * run + part
                 if native:
@@ -191,4 +214,5 @@ def panel_product(
         [sum((way[row][half].value for way in sums[1:]), sums[0][row][half].value) for half in range(halves)]
         for row in range(rows)
     ]
-    return [tir.shuffle(parts, range(height)) for parts in merged]
+    results = [tir.shuffle(parts, range(height)) for parts in merged]
+    return [value * isa.FP8_SHRINK for value in results] if shrunk else results

@@ -1,9 +1,13 @@
 """Whole tiny models on each back end, against transformers."""
 
+from types import SimpleNamespace
+from unittest.mock import Mock
+
 import numpy as np
 import pytest
 import tiny
 import torch
+from safetensors.torch import load_file, save_file
 
 import tsrun
 from tscompile.source_model import reference_logits
@@ -87,11 +91,30 @@ def test_any_number_of_threads(checkpoint, artifact, threads):
     assert tiny.error(found, reference_logits(checkpoint("qwen3"), ids)[395:]) < tolerance("qwen3", "host")
 
 
+@pytest.mark.parametrize("name", ["llama", "deepseek_v3", "qwen3_5"])
+def test_a_result_does_not_depend_on_which_threads_get_to_run(checkpoint, artifact, monkeypatch, name):
+    def logits():
+        with tsrun.load(artifact(checkpoint(name), "x86-64-avx2" if name == "llama" else "host"), threads=9) as model:
+            return [model.logits(tiny.tokens(150), range(100, 150), stepwise=alone) for alone in (False, True)]
+
+    crowded = logits()
+    monkeypatch.setattr("tsrun.devices.cpu.threading", SimpleNamespace(Thread=Mock()))  # no worker ever starts
+    np.testing.assert_array_equal(logits(), crowded)
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen3"])
+def test_scores_that_rise_far_above_earlier_pages(tmp_path, load, name):
+    tensors = load_file(path := tiny.save(tmp_path, name, num_hidden_layers=1) / "model.safetensors")
+    for key in tensors:
+        tensors[key] *= 6 if "q_proj" in key or "q_norm" in key else 1
+    save_file(tensors, path, {"format": "pt"})
+    ids = [7] * 130 + tiny.tokens(400)
+    assert tiny.error(load(tmp_path).logits(ids), reference_logits(tmp_path, ids)) < 3 * tolerance(name, "host")
+
+
 @pytest.mark.parametrize("target", ["host", "h100"])
 @pytest.mark.parametrize("name", ["mistral", "gpt2"])
 def test_activations_past_the_range_of_f16(tmp_path, load, name, target):
-    from safetensors.torch import load_file, save_file
-
     tensors = load_file(path := tiny.save(tmp_path, name) / "model.safetensors")
     for key in tensors:
         if any(part in key for part in ("gate_proj", "up_proj", "c_fc")):

@@ -27,6 +27,7 @@ from tscompile.source_model import reference_logits
 from tscompile.targets import TARGETS
 from tscompile.verify import load_emulated
 from tsrun.artifact import Artifact
+from tsrun.devices import cpu_shortfall
 from tsrun.model import Model
 from tsrun.text.tokenizer import Tokenizer
 
@@ -127,16 +128,17 @@ def test_failures_of_the_emulator_are_explained(small, artifact, monkeypatch):
         load_emulated(path)
 
 
-def on_this_machine(folder, function, values, dtype):
-    """Applies a function of 8 lanes to an array."""
-    results, names = np.zeros(len(values), dtype), {np.dtype("float16"): "f16", np.dtype("float32"): "f32"}
+def on_this_machine(folder, function, values, dtype, target="x86-64-avx2", lanes=8):
+    """Applies a function of vectors to an array."""
+    results = np.zeros(len(values), dtype)
+    names = {np.dtype(stored): name for name, stored in tir.STORAGE.items()}
 
     def body(memory):
-        with tir.loop(len(values) // 8) as part:
-            memory["y"].store(part * 8, function(tir.let(memory["x"].load(part * 8, 8))))
+        with tir.loop(len(values) // lanes) as part:
+            memory["y"].store(part * lanes, function(tir.let(memory["x"].load(part * lanes, lanes))))
 
     parameters = {"x": names[values.dtype], "y": names[results.dtype]}
-    code = compile_functions(lambda: [tir.function("apply", parameters, "", body)], TARGETS["x86-64-avx2"])
+    code = compile_functions(lambda: [tir.function("apply", parameters, "", body)], TARGETS[target])
     (path := folder / f"{len(list(folder.iterdir()))}.so").write_bytes(run_tool(LINK, {"apply.o": code}))
     ctypes.CDLL(str(path)).apply(*(ctypes.c_void_p(array.ctypes.data) for array in (values, results)))
     return results
@@ -152,6 +154,29 @@ def test_f16_in_software_is_exact(tmp_path):
         values = np.concatenate([exact, ties, np.nextafter(ties, 0), noise, np.full(8, 65520, np.float32)])
         expected = values.astype(np.float16)
     np.testing.assert_array_equal(on_this_machine(tmp_path, machine.narrow_f16, values, np.float16), expected)
+
+
+@pytest.mark.parametrize("machine", ["x86_64", "aarch64"])
+def test_every_fp8_code_becomes_its_bf16(tmp_path, machine):
+    if shortfall := cpu_shortfall(TARGETS["x86-64-avx512"].requires):
+        pytest.skip(shortfall)
+
+    def convert(codes):
+        portable = isa.Isa.shrunk_fp8_as_bf16(isa.ISAS["x86_64"], codes)
+        return tir.reinterpret(
+            "uint16x32", portable if machine == "aarch64" else isa.current().shrunk_fp8_as_bf16(codes)
+        )
+
+    codes = torch.arange(256).to(torch.int8)
+    exact = codes.view(torch.float8_e4m3fn).float()
+    found = torch.from_numpy(on_this_machine(tmp_path, convert, codes.numpy(), np.uint16, "x86-64-avx512", 32))
+    assert torch.equal((found.view(torch.bfloat16).float() * isa.FP8_SHRINK)[exact.isfinite()], exact[exact.isfinite()])
+
+
+def test_coarse_powers_of_two(tmp_path):
+    x = np.linspace(-100, 20, 4096, dtype=np.float32)
+    found = on_this_machine(tmp_path, lambda x: vectors.bounded_exp2(x, coarse=True), x, np.float32)
+    assert abs(found / np.exp2(x.astype("f8")) - 1).max() < 1e-4
 
 
 def test_elementary_functions(tmp_path):

@@ -6,7 +6,7 @@ import pytest
 import tiny
 import torch
 
-from tscompile import driver
+from tscompile import planning
 from tscompile.checkpoint.config import Config, read_json
 from tscompile.checkpoint.tensors import Tensors
 from tscompile.families import read_model
@@ -30,6 +30,7 @@ FORMATS = [
     Quantization("fp4", 32, "bf16"),
     Quantization("fp4", 16),
 ]
+OTHER_X86 = ["x86-64-avx512-vnni", "x86-64-avx512", "x86-64-avx2-vnni"]
 
 
 class RandomCodes(Tensors):
@@ -83,7 +84,7 @@ def coded(monkeypatch, tmp_path):
         source = replace(
             source, tensors=tensors, graph=read_model(Config(read_json(tmp_path / "config.json")), tensors).graph
         )
-        monkeypatch.setattr(driver, "read_source", lambda *_, **__: source)
+        monkeypatch.setattr(planning, "read_source", lambda *_, **__: source)
         return tmp_path, source
 
     return prepare
@@ -108,7 +109,9 @@ def test_formats(coded, load, format, target):
 @pytest.mark.parametrize(
     ("format", "target"),
     [
-        *((FORMATS[0], "x86-64-avx512"), (FORMATS[1], "emulated")),
+        *((FORMATS[0], "x86-64-avx512"), (FORMATS[3], "x86-64-avx512"), (FORMATS[0], "x86-64-avx2-vnni")),
+        (FORMATS[1], "emulated"),
+        *(pytest.param(format, name, marks=pytest.mark.slow) for format in FORMATS[1:] for name in OTHER_X86),
         *(pytest.param(FORMATS[index], "emulated", marks=pytest.mark.slow) for index in (6, 8)),
     ],
     ids=str,

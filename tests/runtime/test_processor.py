@@ -24,6 +24,7 @@ RISCV = "isa\t\t: {}\nmvendorid\t: 0x5b7\nmarchid\t\t: {}\n"
         ("aarch64", ARM.format("", "0x41"), "aarch64"),
         ("x86_64", X86.format("HygonGenuine"), "hygon-x86"),
         ("x86_64", X86.format("AuthenticAMD"), "x86-64-avx2"),
+        ("x86_64", X86.format("GenuineIntel").replace("avx2", "avx2 avx_vnni"), "x86-64-avx2-vnni"),
         ("loongarch64", "ISA\t: loongarch64\nFeatures\t\t: cpucfg lam ual fpu lsx lasx crc32\n", "loongson-3a6000"),
         ("loongarch64", "features\t\t: cpucfg lam ual fpu lsx lasx\n", "loongson-3a6000"),
         ("loongarch64", "Features\t\t: cpucfg lam ual fpu lsx\n", "needs lasx"),
