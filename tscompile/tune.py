@@ -33,7 +33,8 @@ from tscompile.progress import bar
 from tscompile.quant.options import Lossy
 from tscompile.quant.store import Store
 from tscompile.targets import Gpu
-from tsrun import load
+from tsrun import HardwareError, load
+from tsrun.devices import driver_class
 from tsrun.devices.gpu import GpuDevice
 from tsrun.pages import Lease
 from tsrun.sampling import Sampling
@@ -120,6 +121,10 @@ def tune(model: PathLike, target_name: str, output: Path, buckets: Sequence[int]
         raise BuildError(f"{target.name} has no bucket {min(unknown)}. Choose from {target.buckets}.")
     found = targets.read_schedules(output) if output.exists() else {}
     check_output(output, ".json", output.suffix)  # whatever its name, it holds schedules
+    try:
+        driver_class(target.backend).api.library  # noqa: B018
+    except HardwareError as error:
+        raise BuildError(f"tuning for {target.name} {error}. Run it on a machine with that GPU.") from None
     source = read_source(model, None, random_weights=True)
     with closing(Store()) as store:
         prepared = Lossy(**lossy).apply(source, store, progress=False)

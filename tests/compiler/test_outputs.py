@@ -6,6 +6,7 @@ import pytest
 from tscompile import BuildError
 from tscompile.outputs import replacing
 from tscompile.tune import tune
+from tsrun.devices.cuda import CudaDriver
 
 WRITE = """
 import pathlib, sys
@@ -32,6 +33,9 @@ def test_the_scratch_folder_of_a_killed_process_is_removed_and_no_other(tmp_path
     assert scratch_after_a_write() == {".tscompile-notes"}
 
 
-def test_tuning_checks_its_output_before_it_measures(tmp_path):
+def test_tuning_checks_its_output_and_its_driver_before_it_reads_the_model(tmp_path, monkeypatch):
+    monkeypatch.setattr(CudaDriver, "api", type(CudaDriver.api)(str(tmp_path / "absent.so")))
+    with pytest.raises(BuildError, match="Run it on a machine with that GPU"):
+        tune(tmp_path, "h100", tmp_path / "schedules.json", [], 1)
     with pytest.raises(BuildError, match="cannot write to"):
         tune(tmp_path, "h100", tmp_path / "absent/schedules.json", [], 1)

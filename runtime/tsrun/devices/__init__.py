@@ -22,7 +22,7 @@ def cpu_shortfall(requires: Requirements) -> str | None:
     return processor.identify().shortfall(requires)
 
 
-def _driver(backend: str) -> type[VendorDriver]:
+def driver_class(backend: str) -> type[VendorDriver]:
     if backend == "cuda":
         from tsrun.devices.cuda import CudaDriver
 
@@ -45,7 +45,7 @@ def _best_first(targets: list[TargetEntry], ordinal: int) -> Iterator[TargetEntr
         ranked = list(group)
         if len(ranked) > 1 and all("multiprocessors" in target["requires"] for target in ranked):
             with suppress(HardwareError):  # opening them will say why
-                found = _driver(backend).multiprocessors(ordinal)
+                found = driver_class(backend).multiprocessors(ordinal)
                 ranked.sort(key=lambda target: abs(target["requires"]["multiprocessors"] - found))
                 ranked.sort(key=lambda target: -target["requires"].get("capability", 0))
         yield from ranked
@@ -65,7 +65,7 @@ def _open_target(
 
         return OnnxDevice(artifact, target, threads, ordinal)
 
-    driver = _driver(target["backend"])(ordinal, target["requires"])  # the context starts while numpy is imported
+    driver = driver_class(target["backend"])(ordinal, target["requires"])  # the context starts while numpy is imported
     from tsrun.devices.gpu import GpuDevice
 
     return GpuDevice(artifact, target, driver, host_cache)
