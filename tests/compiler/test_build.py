@@ -10,9 +10,11 @@ import pytest
 import tiny
 import triton
 from checkpoints import edit_tensors, edited
+from typer.testing import CliRunner
 
 import tscompile
 import tsrun
+from tscompile.cli import app
 from tscompile.targets import TARGETS, every, host
 from tscompile.writer import ArtifactWriter
 from tsrun.artifact import Artifact
@@ -66,6 +68,8 @@ def test_logits_that_are_not_finite_are_reported_and_not_stored(checkpoint, tmp_
     with Artifact(tscompile.build(folder, tmp_path / "m.tsa")) as artifact:
         assert REFERENCE not in artifact.manifest["sha256"]
     assert "NaN or infinite logits" in caplog.text
+    checked = CliRunner().invoke(app, ["verify", f"{tmp_path}/m.tsa", "--against", str(folder), "--tokens=3", "--json"])
+    assert json.loads(checked.stdout)["decode"]["mean_kl"] is None
 
 
 def test_only_an_artifact_is_overwritten(checkpoint):

@@ -1,6 +1,7 @@
 """`tscompile verify`."""
 
 import json
+import math
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
@@ -37,7 +38,10 @@ def verify(
     limit, results = verdict.max_kl if max_kl is None else max_kl, verdict.paths
     worst = max(result.mean_kl for result in results.values())
     if as_json:
-        paths = {name: asdict(result) for name, result in results.items()}
+        paths = {  # JSON has no infinity
+            name: {key: value if math.isfinite(value) else None for key, value in asdict(result).items()}
+            for name, result in results.items()
+        }
         about = {"target": verdict.target, "emulated": emulate, "executed": verdict.executed}
         print(json.dumps(about | {"max_kl": limit, "passed": worst <= limit} | paths))
     else:
