@@ -111,3 +111,9 @@ def test_a_damaged_artifact_is_refused(checkpoint, artifact, tmp_path):
         (tmp_path / "m.tsa").write_bytes(damaged)
         with pytest.raises(tsrun.ArtifactError, match=message):
             tsrun.load(tmp_path / "m.tsa")
+
+
+def test_a_program_may_end_without_closing_its_model(checkpoint, artifact):
+    program = "import sys, tsrun; model = tsrun.load(sys.argv[1], threads=8); model.generate([1], max_tokens=1)"
+    for code in (program, program.rpartition(";")[0]):
+        assert subprocess.run([sys.executable, "-c", code, artifact(checkpoint("qwen3"))]).returncode == 0

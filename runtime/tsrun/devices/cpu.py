@@ -58,10 +58,12 @@ class Cores:
 
     def __init__(self, artifact: Artifact, code: str) -> None:
         self._library = _load_library(artifact, code)
+        self._reserved: list[mmap.mmap] = []
 
     def reserve(self, size: int) -> NDArray[np.uint8]:
         """Zeroed memory that costs nothing until it is written."""
-        return np.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE | MAP_NORESERVE), np.uint8)
+        self._reserved.append(mmap.mmap(-1, size, mmap.MAP_PRIVATE | MAP_NORESERVE))
+        return np.frombuffer(self._reserved[-1], np.uint8)
 
     def address(self, memory: NDArray[np.uint8]) -> int:
         """Where kernels find reserved memory, or a part of the artifact's mapping."""
@@ -72,12 +74,13 @@ class Cores:
 
     def start(self, pool: int, threads: int) -> None:
         self._pool, self._threads = ctypes.c_void_p(pool), threads
-        self._workers = [
-            threading.Thread(target=self._library.pool_work, args=(self._pool, thread, threads), daemon=True)
-            for thread in range(1, threads)
-        ]
+        self._workers = [threading.Thread(target=self._work, args=[n], daemon=True) for n in range(1, threads)]
         for worker in self._workers:
             worker.start()
+
+    def _work(self, thread: int) -> None:
+        """Its frame keeps the reserved memory mapped, which Python's exit would free under a spinning thread."""
+        self._library.pool_work(self._pool, thread, self._threads)
 
     def run(self, table: int) -> None:
         self._library.pool_run(self._pool, ctypes.c_void_p(table), self._threads)
@@ -86,6 +89,7 @@ class Cores:
         self.run(0)
         for worker in self._workers:
             worker.join()
+        self._reserved.clear()
 
 
 class CpuDevice(HostSampled):
