@@ -1,5 +1,6 @@
 """A partial tokenizer must give exactly what the whole one does."""
 
+import json
 import random
 
 import published
@@ -34,8 +35,10 @@ def trained(kind):
 def test_partial_and_whole_agree_with_the_library(kind, smol, monkeypatch):
     folder = published.located("Qwen2.5-0.5B-Instruct") if kind == "qwen" else smol
     original = Tokenizer.from_file(f"{folder}/tokenizer.json") if kind in ("smol", "qwen") else trained(kind)
-    monkeypatch.setattr(vocabulary, "PARTIAL_CHARACTERS", 10**9)
+    monkeypatch.setattr(vocabulary, "ALLOWED_PER_TOKEN", 10**9)
     stored = vocabulary.Vocabulary(Members(vocabulary.take_apart(original.to_str().encode())))
+    assert stored.size == original.get_vocab_size()
+    assert json.loads(stored.source()) == json.loads(original.to_str())
     corpus, rng = CORPUS.read_text("utf-8"), random.Random(0)
     oddities = ["", "<|im_end|>", "🫠龘", " " * 150, "\r\n\t", "e\u0301", "\x00", "=" * 200]
     for round in range(60):

@@ -85,10 +85,11 @@ class Tokenizer:
         """The vocabulary as llguidance wants it, which also knows each token's bytes."""
         from llguidance import LLTokenizer
 
-        model, whole = self._artifact.manifest["model"], self.vocabulary.whole()
-        size = max(model["sampled_vocabulary"], whole.get_vocab_size())
+        size = max(self._artifact.manifest["model"]["sampled_vocabulary"], self.vocabulary.size)
         try:
-            return LLTokenizer(whole.to_str(), n_vocab=size, eos_token=min(self.eos_ids, default=None))
+            return LLTokenizer(
+                self.vocabulary.source().decode(), n_vocab=size, eos_token=min(self.eos_ids, default=None)
+            )
         except ValueError as error:
             raise RequestError(f"llguidance cannot read this tokenizer: {error}. Ask for plain text.") from None
 

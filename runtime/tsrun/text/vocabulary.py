@@ -1,4 +1,4 @@
-"""A tokenizer's vocabulary and merges, stored so that a short prompt needs only its own part of them.
+"""A tokenizer's vocabulary and merges, stored so that a first prompt needs only its own part of them.
 
 The `tokenizers` library takes half a second over a large vocabulary, and stops every other thread meanwhile. Yet
 byte-pair encoding of a word can use only the tokens that are substrings of it, and the merges that make those.
@@ -7,16 +7,18 @@ byte-pair encoding of a word can use only the tokens that are substrings of it, 
 import json
 from functools import cached_property
 from itertools import accumulate, groupby
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
+import orjson
 from tokenizers import Tokenizer
 
 from tsrun.artifact import Artifact
 from tsrun.schema import TOKENIZER_MERGES, TOKENIZER_OUTLINE, TOKENIZER_TOKENS
 
-PARTIAL_CHARACTERS = 3000  # in all; past this, loading everything once is cheaper
-PARTIAL_CALL = 100  # what building one partial tokenizer costs, in characters
+# Costs, in look-ups of a substring. Partial tokenizers may take in all about half of what the whole one does.
+ALLOWED_PER_TOKEN, CALL_COST, CHARACTER_COST = 16, 20_000, 10
 
 
 def take_apart(source: bytes) -> dict[str, bytes]:
@@ -42,10 +44,11 @@ class Vocabulary:
         self._description = json.loads(source := artifact.read(TOKENIZER_OUTLINE))
         self._added = {token["id"]: token["content"] for token in self._description["added_tokens"]}
         self._whole = None
+        self._tokens: list[str] = []
         if TOKENIZER_TOKENS not in artifact:
             self.outline = self._whole = Tokenizer.from_buffer(source)
             return
-        self._tokens: list[str] = json.loads(artifact.read(TOKENIZER_TOKENS))
+        self._tokens = orjson.loads(artifact.read(TOKENIZER_TOKENS))
         self._merges = np.frombuffer(artifact.read(TOKENIZER_MERGES), "<i4").reshape(-1, 3)
         self._spent, self._longest = 0, max(map(len, self._tokens))
         unknown = self._description["model"].get("unk_token")
@@ -54,41 +57,54 @@ class Vocabulary:
             for number, token in enumerate(self._tokens)
             if len(token) == 1 or token == unknown or (len(token) == 6 and token.startswith("<0x"))
         } | {token: number for number, token in self._added.items()}
-        self.outline = self._build(self._alphabet, self._merges[:0])
+        self.outline = Tokenizer.from_buffer(self._describe(self._alphabet, self._merges[:0]))
 
     @cached_property
     def _ids(self) -> dict[str, int]:
         return dict(zip(self._tokens, range(len(self._tokens)), strict=True))
 
-    def _build(self, ids: dict[str, int], merges: np.ndarray[Any, Any]) -> Any:
+    def _describe(self, ids: dict[str, int], merges: np.ndarray[Any, Any]) -> bytes:
         left, right = (map(self._tokens.__getitem__, merges[:, side].tolist()) for side in (0, 1))
         model = self._description["model"] | {"vocab": ids, "merges": list(zip(left, right, strict=True))}
-        return Tokenizer.from_str(json.dumps(self._description | {"model": model}))
+        return orjson.dumps(self._description | {"model": model})
+
+    def source(self) -> bytes:
+        """The whole `tokenizer.json`."""
+        return self._describe(self._ids, self._merges) if self._tokens else orjson.dumps(self._description)
+
+    @property
+    def size(self) -> int:
+        return max(len(self._tokens), self.outline.get_vocab_size(), max(self._added, default=0) + 1)
 
     def whole(self) -> Any:
         if self._whole is None:
-            self._whole = self._build(self._ids, self._merges)
+            self._whole = Tokenizer.from_buffer(self.source())
         return self._whole
+
+    def _affords(self, cost: int) -> bool:
+        self._spent += cost
+        return self._spent <= ALLOWED_PER_TOKEN * len(self._tokens)
 
     def for_texts(self, texts: list[str]) -> Any:
         """A tokenizer that encodes these texts as the whole one does."""
-        if self._whole is not None:
-            return self._whole
-        self._spent += PARTIAL_CALL + sum(map(len, texts))
-        if self._spent > PARTIAL_CHARACTERS:
+        if self._whole is not None or not self._affords(CALL_COST + CHARACTER_COST * sum(map(len, texts))):
+            return self.whole()
+        words = set()
+        for letters in self.outline.encode_batch(texts, add_special_tokens=False):  # with no merges
+            numbered = groupby(zip(letters.word_ids, letters.ids, strict=True), key=itemgetter(0))
+            words |= {tuple(map(itemgetter(1), word)) for _, word in numbered}
+        if not self._affords(sum(len(word) * min(len(word), self._longest) for word in words)):
             return self.whole()
         ids, found = self._ids, dict(self._alphabet)
-        for text in texts:
-            letters = self.outline.encode(text, add_special_tokens=False)  # with no merges: each word's letters
-            for _, word in groupby(zip(letters.word_ids, letters.ids, strict=True), key=lambda letter: letter[0]):
-                spelling = [self._token(number) or "" for _, number in word]
-                joined = "".join(spelling)
-                for start in accumulate(map(len, spelling), initial=0):
-                    stops = range(start + 1, min(len(joined), start + self._longest) + 1)
-                    found |= {part: ids[part] for stop in stops if (part := joined[start:stop]) in ids}
+        for word in words:
+            spelling = [self._token(number) or "" for number in word]
+            joined = "".join(spelling)
+            for start in accumulate(map(len, spelling), initial=0):
+                stops = range(start + 1, min(len(joined), start + self._longest) + 1)
+                found |= {part: ids[part] for stop in stops if (part := joined[start:stop]) in ids}
         usable = np.zeros(len(self._tokens), bool)
         usable[[number for number in found.values() if number < len(usable)]] = True
-        return self._build(found, self._merges[usable[self._merges].all(1)])
+        return Tokenizer.from_buffer(self._describe(found, self._merges[usable[self._merges].all(1)]))
 
     def _token(self, number: int) -> str | None:
         return self._tokens[number] if number < len(self._tokens) else self._added.get(number)
