@@ -10,6 +10,7 @@ from tscompile.ir.types import Quantization
 TINY = 1e-30
 DAMPING = 0.05  # of the mean input energy, added to the diagonal
 BLOCK = 64  # columns rounded between updates of the rest
+REFINEMENTS = 2  # the first removes a twentieth of the error, and later ones far less
 SLAB = 1 << 20  # values handled at once, which bounds memory and stays in cache
 STRETCHES = (0.9, 0.95, 1.0, 1.06, 1.12, 1.2, 1.3)  # above 1, a group's largest value is clipped
 
@@ -77,29 +78,64 @@ def damped(gram: torch.Tensor, share: float = DAMPING) -> torch.Tensor:
     return result
 
 
-def round_with_compensation(matrix: torch.Tensor, format: Quantization, gram: torch.Tensor) -> Quantized:
-    """GPTQ (Frantar et al., 2022), given the inputs' Gram matrix.
+def _column_steps(rounded: Quantized) -> torch.Tensor:
+    """As [columns, rows]."""
+    steps = rounded.row_scales[:, None] * (1 if rounded.scales is None else rounded.scales)
+    return steps.T.repeat_interleave(rounded.codes.shape[1] // steps.shape[1], 0)
 
-    Columns go in order of input energy. Scales are fixed beforehand, so that order leaves no trace in the layout.
+
+def _sweep(
+    rounded: Quantized,
+    order: torch.Tensor,
+    aims: torch.Tensor,
+    spread: torch.Tensor,
+    before: torch.Tensor | None = None,
+) -> Quantized:
+    """Rounds the columns in order to their `aims`, with the scales of `rounded`.
+
+    Each later aim moves by its `spread` of the column's error, or of its change from `before`. All are in that order.
     """
-    plain = round_plainly(matrix, format, gram.diagonal().contiguous())
-    order = gram.diagonal().argsort(descending=True, stable=True)
-    steps = (
-        plain.row_scales[None] if plain.scales is None else (plain.scales * plain.row_scales[:, None]).T.contiguous()
-    )
-    groups = (order // (format.group or len(order))).tolist()
-    backwards = order.flip(0)
-    factor = torch.linalg.cholesky(damped(gram)[backwards][:, backwards]).flip(0, 1)
-    spread = torch.linalg.solve_triangular(factor, torch.eye(len(order), device=gram.device), upper=True)
-    spread /= spread.diagonal().clone()[:, None]  # how one column's error is best passed to each later one
-    columns = matrix.T[order].contiguous()
-    codes = torch.empty_like(columns, dtype=torch.uint8)
+    steps, codes = _column_steps(rounded)[order], torch.empty_like(aims, dtype=torch.uint8)
     for start in range(0, len(order), BLOCK):
         stop = min(start + BLOCK, len(order))
         for index in range(start, stop):
-            step = steps[groups[index]]
-            codes[order[index]], levels = _nearest(columns[index] / step, format)
-            columns[index] -= levels * step  # now the error
-            columns[index + 1 : stop].addr_(spread[index, index + 1 : stop], columns[index], alpha=-1)
-        columns[stop:].addmm_(spread[start:stop, stop:].T, columns[start:stop], alpha=-1)
-    return replace(plain, codes=codes.T.contiguous())
+            codes[order[index]], levels = _nearest(aims[index] / steps[index], rounded.format)
+            aims[index] = (aims if before is None else before)[index] - levels * steps[index]
+            aims[index + 1 : stop].addr_(spread[index, index + 1 : stop], aims[index], alpha=-1)
+        aims[stop:].addmm_(spread[start:stop, stop:].T, aims[start:stop], alpha=-1)
+    return replace(rounded, codes=codes.T.contiguous())
+
+
+def _refit(matrix: torch.Tensor, rounded: Quantized, gram: torch.Tensor) -> Quantized:
+    """The scales that serve these codes best, by least squares."""
+    assert rounded.scales is not None
+    values, size = rounded.dequantize(), rounded.format.group
+
+    def by_group(weighted: torch.Tensor) -> torch.Tensor:
+        return (weighted * values).reshape(len(values), -1, size).sum(2)
+
+    pairs = zip(torch.split(values, size, 1), torch.split(gram, size), strict=True)
+    normal = torch.stack([by_group(group @ part) for group, part in pairs], 1)
+    normal.diagonal(dim1=1, dim2=2).mul_(1.001).add_(TINY)
+    factors = 1 + torch.linalg.solve(normal, by_group((matrix - values) @ gram)).clamp(-0.5, 0.5)
+    return replace(rounded, scales=(rounded.scales * factors).to(rounded.scales.dtype))
+
+
+def round_with_compensation(matrix: torch.Tensor, format: Quantization, gram: torch.Tensor) -> Quantized:
+    """GPTQ (Frantar et al., 2022), given the inputs' Gram matrix. At 4 bits, scales and codes then improve in turn.
+
+    Columns go in order of input energy. Scales are fixed beforehand, so that order leaves no trace in the layout.
+    """
+    rounded = round_plainly(matrix, format, gram.diagonal().contiguous())
+    order, gram = gram.diagonal().argsort(descending=True, stable=True), damped(gram)
+    backwards = order.flip(0)
+    factor = torch.linalg.cholesky(gram[backwards][:, backwards]).flip(0, 1)
+    spread = torch.linalg.solve_triangular(factor, torch.eye(len(order), device=gram.device), upper=True)
+    spread /= spread.diagonal().clone()[:, None]  # how one column's error is best passed to each later one
+    rounded = _sweep(rounded, order, matrix.T[order].contiguous(), spread)
+    for _ in range(REFINEMENTS * (format.bits == 4)):
+        rounded = _refit(matrix, rounded, gram)
+        values, pull = rounded.dequantize(), gram / gram.diagonal()
+        aims = (values + (matrix - values) @ pull).T[order].contiguous()
+        rounded = _sweep(rounded, order, aims, -pull[order][:, order], values.T[order])
+    return rounded
