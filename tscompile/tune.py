@@ -50,7 +50,9 @@ WORTHWHILE = 0.998  # a candidate must beat the holder by more than noise
 class Search:
     """The candidates for one bucket, and the best of them so far."""
 
-    def __init__(self, compilation: Compilation, tokens: int) -> None:
+    def __init__(self, compilation: Compilation, tokens: int, context: int) -> None:
+        self._count = min(tokens, context)  # a table of positions ends with the context
+        self._start = min(CONTEXT * (tokens <= targets.MAX_SEQUENCES), context - self._count)
         self.compilation, self.tokens, self.target = compilation, tokens, expect(compilation.target, Gpu)
         self.graph: Graph = compilation.add_bucket(tokens)
         problems = dict.fromkeys(problem_of(self.graph, node, tokens) for node in self.graph.nodes)
@@ -85,12 +87,12 @@ class Search:
 
     def _prepare(self, device: GpuDevice) -> None:
         """Leaves a step on the device for the replays to run."""
-        start, step = CONTEXT * (self.tokens <= targets.MAX_SEQUENCES), Step(self.target.page_tokens)
-        pages = list(range((start + self.tokens) // step.page_tokens + 1))
+        start, count, step = self._start, self._count, Step(self.target.page_tokens)
+        pages = list(range((start + count) // step.page_tokens + 1))
         state = list(range(len(pages), len(pages) + device.state_pages))
-        stops = Lease(state=state).stops(start, start + self.tokens)
-        step.add(random.Random(0).choices(range(device.vocabulary), k=self.tokens), start, pages, stops)
-        step.outputs.append(Output(self.tokens - 1, 0, Sampling(), 0))
+        stops = Lease(state=state).stops(start, start + count)
+        step.add(random.Random(0).choices(range(device.vocabulary), k=count), start, pages, stops)
+        step.outputs.append(Output(count - 1, 0, Sampling(), 0))
         device.commit_pages(len(pages) + len(state))
         device.submit(step)()
 
@@ -133,7 +135,7 @@ def tune(model: PathLike, target_name: str, output: Path, buckets: Sequence[int]
         compilation.add_bucket(tokens)
     compilation.fit(progress=True)  # the search starts from schedules that fit
     compilation = Compilation(source, prepared, compilation.target)
-    searches = [Search(compilation, tokens) for tokens in wanted]
+    searches = [Search(compilation, tokens, source.info["max_context"]) for tokens in wanted]
     with tempfile.TemporaryDirectory() as folder:
         write_artifact(Path(folder, "candidates.tsa"), source, prepared.read, [compilation], {}, progress=True)
         with load(Path(folder, "candidates.tsa")) as loaded, bar("Measuring") as report:
