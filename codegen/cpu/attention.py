@@ -10,6 +10,7 @@ from functools import partial, reduce
 
 from tscompile.codegen.cpu import tir, vectors
 from tscompile.codegen.cpu.rows import Context, page_offset
+from tscompile.codegen.cpu.runs import runs
 from tscompile.codegen.cpu.sparse import Chooser
 from tscompile.codegen.cpu.tir import Expr, Memory, Variable, index, let, splat
 from tscompile.codegen.cpu.vectors import Ahead, Place
@@ -19,7 +20,6 @@ from tscompile.ir.sparse import BudgetedAttention
 from tscompile.ir.types import Cache, Tensor, ceil_div, round_up
 from tscompile.passes.memory import partial_width
 from tscompile.passes.schedule import register_rows
-from tsrun.step import SEQUENCE_FIELDS
 
 HEADROOM = 8.0  # powers of two by which a score may pass the peak that its row is scaled to
 LOWEST = -1e30  # finite, so that a row with nothing visible yet gives zeros and not NaN
@@ -136,16 +136,14 @@ class PageWalk(ABC):
 
     def _tiles(self, splits: Expr) -> None:
         """They are dealt out in turn, since later tiles of a prompt cost more."""
-        memory, team, heads, dealt = self.context.memory, self.context.team, self.cache.heads, Variable(index(0))
-        with tir.loop(memory["count"].integer(0)) as sequence:
-            fields = range(len(SEQUENCE_FIELDS))
-            first_row, count, end, pages = (memory["sequences"].integer(sequence * len(fields) + at) for at in fields)
-            self._sequence_tokens = count
-            tiles = let((count + self.tile_tokens - 1) // self.tile_tokens)
+        team, heads, dealt = self.context.team, self.cache.heads, Variable(index(0))
+        with runs(self.context) as run:
+            self._sequence_tokens = let(run.end - run.start)
+            tiles = let((self._sequence_tokens + self.tile_tokens - 1) // self.tile_tokens)
             with tir.loop(heads) as head, tir.loop(tiles) as tile, tir.loop(splits) as split, team.in_turn(dealt):
-                done = let(tile * self.tile_tokens)
-                tokens = let(tir.minimum(count - done, self.tile_tokens))
-                self._tile(first_row + done, let(end - count + done), tokens, pages, head, split, splits)
+                position = let(run.start + tile * self.tile_tokens)
+                tokens = let(tir.minimum(run.end - position, self.tile_tokens))
+                self._tile(run.row(position), position, tokens, run.pages, head, split, splits)
 
     def emit(self) -> None:
         team, most = self.context.team, max(1, self.spec.schedule.splits)

@@ -6,8 +6,9 @@ from collections.abc import Callable
 from tscompile.codegen.cpu import tir, vectors
 from tscompile.codegen.cpu.attention import LOWEST
 from tscompile.codegen.cpu.latent import LatentWalk
-from tscompile.codegen.cpu.rings import Recall, Run, run_at, runs
+from tscompile.codegen.cpu.rings import Recall
 from tscompile.codegen.cpu.rows import Context, page_offset
+from tscompile.codegen.cpu.runs import Run, run_at, runs
 from tscompile.codegen.cpu.tir import Expr, Memory, Variable, index, let, splat
 from tscompile.codegen.tiles import LOG2_E
 from tscompile.ir.compressed import Pool, SparseAttention

@@ -7,12 +7,12 @@ import math
 
 from tscompile.codegen.cpu import tir, vectors
 from tscompile.codegen.cpu.rows import Context
+from tscompile.codegen.cpu.runs import Run, runs
 from tscompile.codegen.cpu.tir import Expr, Memory, Variable, index, let, splat
 from tscompile.codegen.tiles import LOG2_E
 from tscompile.ir.ops import expect
 from tscompile.ir.recurrent import UNIT_EPSILON, GatedDelta
 from tscompile.ir.types import Tensor
-from tsrun.step import SEQUENCE_FIELDS
 
 AHEAD = 1024  # floats by which the matrix is requested ahead of its use
 
@@ -99,34 +99,31 @@ class _Delta:
             result = vectors.narrow(normed * gate * vectors.sigmoid(gate), self.out.dtype, self.context.target)
             self.out.store(row * stride + column, result)
 
-    def _head(self, sequence: Expr, head: Expr) -> None:
+    def _head(self, run: Run, head: Expr) -> None:
         memory, size, page_size = self.context.memory, self.state.block_size, self.context.spec.page_bytes // 4
-        fields = range(len(SEQUENCE_FIELDS))
-        first_row, count, end, first_page = (memory["sequences"].integer(sequence * len(fields) + at) for at in fields)
-        block, states = self.first_block.integer(0) + head, memory["pages"].integer(first_page - 1)
+        block, states = self.first_block.integer(0) + head, memory["pages"].integer(run.pages - 1)
 
         def word(line: Expr, number: Expr) -> Expr:
-            return memory["pages"].integer(first_page - 2 - line * states - number)
+            return memory["pages"].integer(run.pages - 2 - line * states - number)
 
         def find(number: Expr) -> Expr:
             return let(word(block // (page_size // size) + 1, number) * page_size + block % (page_size // size) * size)
 
         source = Variable(find(0))
-        with tir.when(end == count):
+        with tir.when(run.start == 0):
             source.set(find(1))
             with tir.loop(size // self.lanes) as part:
                 self.cache.store(source.value + part * self.lanes, splat(0.0, self.lanes))
         with tir.loop(states, 1) as number:
             target, start = find(number), word(0, number - 1)
             with tir.loop(word(0, number) - start) as token:
-                self._token(let(first_row + start + token - (end - count)), head, let(source.value), target)
+                self._token(run.row(start + token), head, let(source.value), target)
                 source.set(target)
 
     def emit(self) -> None:
         team, dealt = self.context.team, Variable(index(0))
-        sequences = self.context.memory["count"].integer(0)
-        with team.phase(), tir.loop(sequences) as sequence, tir.loop(self.state.heads) as head, team.in_turn(dealt):
-            self._head(sequence, head)
+        with team.phase(), runs(self.context) as run, tir.loop(self.state.heads) as head, team.in_turn(dealt):
+            self._head(run, head)
 
 
 def emit(context: Context) -> None:

@@ -2,8 +2,8 @@
 
 from tscompile.codegen.cpu import tir, vectors
 from tscompile.codegen.cpu.compressed import entry_place
-from tscompile.codegen.cpu.rings import run_at, run_of
 from tscompile.codegen.cpu.rows import Context
+from tscompile.codegen.cpu.runs import run_at, run_of
 from tscompile.codegen.cpu.tir import Expr, Memory, Variable, index, let, splat, vector
 from tscompile.codegen.cpu.vectors import Place
 from tscompile.ir.compressed import Select

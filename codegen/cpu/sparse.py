@@ -4,11 +4,11 @@ import math
 
 from tscompile.codegen.cpu import tir, vectors
 from tscompile.codegen.cpu.rows import Context, page_offset
+from tscompile.codegen.cpu.runs import runs
 from tscompile.codegen.cpu.tir import Expr, Memory, Variable, index, let, splat, vector
 from tscompile.ir.ops import expect
 from tscompile.ir.sparse import CODES_PER_WORD, MIDDLE_CODE, BudgetedAttention, Sketch
 from tscompile.ir.types import Cache, Tensor
-from tsrun.step import SEQUENCE_FIELDS
 
 MOST_QUERIES = 4  # whose scores are summed at once
 
@@ -60,12 +60,10 @@ class Chooser:
 
     def sketch_filled_pages(self) -> None:
         memory, team, size, item = self.context.memory, self.context.team, self.cache.page, Variable(index(0))
-        with tir.loop(memory["count"].integer(0)) as sequence:
-            fields = range(len(SEQUENCE_FIELDS))
-            _, count, end, pages = (memory["sequences"].integer(sequence * len(fields) + at) for at in fields)
-            first = (end - count) // size
-            with tir.loop(end // size, first) as page, tir.loop(self.cache.heads) as head, team.in_turn(item):
-                self._sketch(memory["pages"].integer(pages + page), head)
+        with runs(self.context) as run, tir.loop(run.end // size, run.start // size) as page:
+            stored = memory["pages"].integer(run.pages + page)
+            with tir.loop(self.cache.heads) as head, team.in_turn(item):
+                self._sketch(stored, head)
 
     def _score(self, start: Expr, following: Expr) -> Expr:
         size, lanes, peak = self.cache.page, 2 * self.context.target.lanes, Variable(splat(-math.inf, 1))
