@@ -7,7 +7,6 @@
 
 import argparse
 import asyncio
-import ctypes
 import json
 import random
 import resource
@@ -16,14 +15,14 @@ import statistics
 import subprocess
 import time
 import urllib.request
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 
 from measure import TSRUN, interleaved, report
 
 import tsrun
 from tsrun.artifact import Artifact
-from tsrun.devices.cpu import default_threads
+from tsrun.devices.quota import default_threads
 
 GREEDY = {"temperature": 0, "ignore_eos": True, "speculate": False}  # replies to random tokens are loops
 CHINESE = "的一是在不了有和人这中大为上个国我以要他时来用们生到作地于出就分对成会可主发年动同工也能下过子说产种，。"
@@ -76,12 +75,9 @@ class Server:
 
 
 @contextmanager
-def serving(given):
-    server = Server(given.artifact)
+def _running(server, command, **options):
     server.born = time.perf_counter()
-    options = ["--port", str(server.port), "--threads", str(given.threads)]
-    options += ["--max-memory", given.max_memory] if given.max_memory else []
-    with subprocess.Popen([*TSRUN, "serve", given.artifact, *options]) as process:
+    with subprocess.Popen([*command, "--port", str(server.port)], **options) as process:
         try:
             while process.poll() is None:
                 with socket.socket() as probe:
@@ -91,6 +87,21 @@ def serving(given):
             yield server
         finally:
             process.terminate()
+
+
+def serving(given):
+    options = ["--threads", str(given.threads), *(["--max-memory", given.max_memory] if given.max_memory else [])]
+    return _running(Server(given.artifact), [*TSRUN, "serve", given.artifact, *options])
+
+
+@contextmanager
+def llama_serving(given):
+    context = given.streams * (given.prompt_tokens + given.gen_tokens + 64)
+    command = ["llama-server", "-m", given.gguf, "--host", "127.0.0.1", "--offline", "--cache-ram", "0"]
+    command += ["-t", str(given.threads), "-np", str(given.streams), "-c", str(context)]
+    with _running(Server(given.artifact), command, stderr=subprocess.DEVNULL) as server:
+        time.sleep(3)  # it listens while it loads
+        yield server
 
 
 def percentiles(title, seconds):
@@ -143,49 +154,6 @@ def overhead(given):
     report("Time between the tokens of one stream, ms", results, 1e3)
 
 
-class BatchedLlamaCpp:
-    """The batched decoding that llama.cpp's server does, through its library and with no HTTP."""
-
-    def __init__(self, given):
-        import llama_cpp
-
-        self.given, self.library = given, llama_cpp
-        self.silence = llama_cpp.llama_log_callback(lambda *_: None)
-        llama_cpp.llama_log_set(self.silence, ctypes.c_void_p())
-        llama_cpp.llama_backend_init()
-        model = llama_cpp.llama_model_load_from_file(given.gguf.encode(), llama_cpp.llama_model_default_params())
-        settings = llama_cpp.llama_context_default_params()
-        settings.n_seq_max, settings.n_ctx = given.streams, given.streams * (given.prompt_tokens + given.gen_tokens)
-        settings.n_threads = settings.n_threads_batch = given.threads
-        self.context = llama_cpp.llama_init_from_model(model, settings)
-        self.vocabulary = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(model))
-        self.batch = llama_cpp.llama_batch_init(max(given.prompt_tokens, given.streams), 0, 1)
-
-    def decode(self, rows):
-        """Takes (token, position, stream, wanted), and gives the greedy token of each wanted row."""
-        import numpy as np
-
-        batch, batch.n_tokens = self.batch, len(rows)
-        for index, row in enumerate(rows):
-            batch.token[index], batch.pos[index], batch.seq_id[index][0], batch.logits[index] = row
-            batch.n_seq_id[index] = 1
-        assert self.library.llama_decode(self.context, batch) == 0
-        logits = (self.library.llama_get_logits_ith(self.context, index) for index, row in enumerate(rows) if row[3])
-        return [int(np.ctypeslib.as_array(row, (self.vocabulary,)).argmax()) for row in logits]
-
-    def rate(self):
-        streams, length, count = self.given.streams, self.given.prompt_tokens, self.given.gen_tokens
-        self.library.llama_memory_clear(self.library.llama_get_memory(self.context), False)
-        begun, tokens = time.perf_counter(), []
-        for stream in range(streams):
-            tokens += self.decode(
-                [(random.randrange(self.vocabulary), n, stream, n == length - 1) for n in range(length)]
-            )
-        for position in range(length, length + count - 1):
-            tokens = self.decode([(token, position, stream, True) for stream, token in enumerate(tokens)])
-        return streams * count / (time.perf_counter() - begun)
-
-
 def throughput(given):
     def rate(server):
         prompts = [server.prompt(given.prompt_tokens) for _ in range(given.streams)]
@@ -193,9 +161,10 @@ def throughput(given):
         server.together([server.stream(given.gen_tokens, prompt=prompt) for prompt in prompts])
         return given.streams * given.gen_tokens / (time.perf_counter() - begun)
 
-    with serving(given) as server:
-        peers = {"llama.cpp, batched": BatchedLlamaCpp(given).rate} if given.gguf else {}
-        results = interleaved({"tsrun serve": partial(rate, server)} | peers, given.rounds)
+    kinds = {"tsrun serve": serving} | ({"llama-server": llama_serving} if given.gguf else {})
+    with ExitStack() as stack:
+        cases = {name: partial(rate, stack.enter_context(kind(given))) for name, kind in kinds.items()}
+        results = interleaved(cases, given.rounds)
     sizes = f"{given.streams} streams, {given.prompt_tokens} in and {given.gen_tokens} out"
     report(f"Output tokens a second, prefill included: {sizes}", results)
 
@@ -236,7 +205,9 @@ if __name__ == "__main__":
     parser.add_argument("cases", nargs="+", choices=cases)
     for name, default in (("--streams", 64), ("--prompt-tokens", 512), ("--gen-tokens", 256), ("--rounds", 5)):
         parser.add_argument(name, type=int, default=default, help=f"default: {default}")
-    parser.add_argument("--gguf", help="the same model for llama.cpp, to compare throughput on the CPU")
+    parser.add_argument(
+        "--gguf", help="the same model for the llama-server on the PATH, to compare throughput on the CPU"
+    )
     parser.add_argument("--load", type=float, default=1.0, help="the share of the soak that is not rest")
     parser.add_argument("--threads", type=int, default=default_threads(), help="for a CPU target; default: one a core")
     parser.add_argument("--max-memory", help="the server's; with a small one, a soak fills the cache at once")

@@ -1,6 +1,5 @@
 """`--dry-run`: plans a build from its configuration alone, and says what the artifact would need."""
 
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from typing import Any
@@ -13,6 +12,7 @@ from tscompile.planning import Planner
 from tscompile.quant.options import Lossy
 from tscompile.targets import Gpu, Provider
 from tsrun.devices.base import KV_SHARE
+from tsrun.devices.quota import memory_bytes
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ def _forecast(source: Source, compilation: Compilation, ranks: int) -> Forecast:
         parameters=source.info["parameters"],
         target=target.name,
         ranks=ranks,
-        memory=own_memory or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGESIZE") // ranks,
+        memory=own_memory or memory_bytes() // ranks,
         weights=sum(graph.type(name, Weight).bytes for name in graph.constants),
         activations=max(bucket["arena_bytes"] for bucket in buckets),
         kv_per_token=compilation.page_bytes // target.page_tokens,

@@ -25,7 +25,8 @@ from tscompile.ir.types import round_up
 from tscompile.targets import Cpu, every
 from tsrun.artifact import Artifact
 from tsrun.devices import cpu_shortfall
-from tsrun.devices.cpu import Cores, CpuDevice, default_threads
+from tsrun.devices.cpu import Cores, CpuDevice
+from tsrun.devices.quota import default_threads
 from tsrun.errors import HardwareError
 from tsrun.schema import TargetEntry
 

@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 
 import tsrun
 from tsrun import devices
+from tsrun.devices import quota
 
 QUESTION = "What is the capital of France?"
 
@@ -117,3 +118,17 @@ def test_a_program_may_end_without_closing_its_model(checkpoint, artifact):
     program = "import sys, tsrun; model = tsrun.load(sys.argv[1], threads=8); model.generate([1], max_tokens=1)"
     for code in (program, program.rpartition(";")[0]):
         assert subprocess.run([sys.executable, "-c", code, artifact(checkpoint("qwen3"))]).returncode == 0
+
+
+@pytest.mark.parametrize(("cpu", "memory"), [("50000 100000", 2**24), ("max 100000", "max")])
+def test_the_limits_of_a_container(checkpoint, artifact, monkeypatch, tmp_path, cpu, memory):
+    monkeypatch.setattr(quota, "CGROUP", tmp_path)
+    unlimited = quota.default_threads(), quota.memory_bytes()
+    for name, value in (("cpu.max", cpu), ("memory.max", memory)):
+        (tmp_path / name).write_text(f"{value}\n")
+    threads, most = unlimited if memory == "max" else (1, memory)
+    with tsrun.load(artifact(checkpoint("qwen3"))) as model:
+        device = model.engine.device
+        assert device.threads == threads
+        assert device.page_capacity * device.plan["page_bytes"] < most
+        assert device.idle_pages == most // 10 // device.plan["page_bytes"]

@@ -1,19 +1,18 @@
 """Runs a CPU target: maps the weights, loads the kernels and keeps a pool of threads inside them."""
 
 import ctypes
-import math
 import mmap
 import os
 import threading
 import time
 from collections.abc import Callable
-from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tsrun.artifact import Artifact
 from tsrun.devices.host_sampled import HostSampled
+from tsrun.devices.quota import default_threads, memory_bytes
 from tsrun.devices.weights import read_weight
 from tsrun.errors import RequestError
 from tsrun.schema import Bucket, Launch, TargetEntry
@@ -23,20 +22,10 @@ POOL_KERNEL = "pool"
 POOL_BYTES = 1 << 18
 MOST_ARGUMENTS = 24  # the pool passes this many words to every kernel
 WORLD_WORDS = ("MPI_Iallreduce", "MPI_Test", "FLOAT", "SUM", "COMM_WORLD")  # what a sum over ranks reads
-IDLE_SHARE = 0.1  # of the machine's memory, for pages that only the prefix cache wants
+IDLE_SHARE = 0.1  # of the memory, for pages that only the prefix cache wants
 MAP_NORESERVE = 0x4000
 MFD_CLOEXEC = 1
 _libraries: dict[str, ctypes.CDLL] = {}
-
-
-def default_threads() -> int:
-    """One thread for each physical core that this process may use, within its container's quota."""
-    cpus = os.sched_getaffinity(0)
-    siblings = [Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list") for cpu in cpus]
-    cores = len({path.read_bytes() if path.exists() else path for path in siblings})
-    limit = Path("/sys/fs/cgroup/cpu.max")
-    quota, period = limit.read_bytes().split() if limit.exists() else (b"max", b"")
-    return cores if quota == b"max" else min(cores, math.ceil(int(quota) / int(period)))
 
 
 def _load_library(artifact: Artifact, member: str) -> ctypes.CDLL:
@@ -105,7 +94,7 @@ class CpuDevice(HostSampled):
         super().__init__(artifact.plan(target), artifact.manifest["model"])
         plan = self.plan
         self.threads = threads or default_threads()
-        memory = os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
+        memory = memory_bytes()
         self.page_capacity = self.pages_within(memory)
         self.idle_pages = int(IDLE_SHARE * memory / plan["page_bytes"])
         self._cores = cores = open_cores(artifact, plan["kernels"][POOL_KERNEL]["code"])

@@ -1,8 +1,6 @@
 """One rank: its device, and what the engine's process can ask of it."""
 
 import hashlib
-import mmap
-import os
 from collections.abc import Callable
 from typing import Any, NamedTuple, cast
 
@@ -12,8 +10,9 @@ from numpy.typing import NDArray
 from tsrun.artifact import Artifact
 from tsrun.devices import open_device
 from tsrun.devices.base import Device
-from tsrun.devices.cpu import CpuDevice, default_threads
+from tsrun.devices.cpu import CpuDevice
 from tsrun.devices.gpu import GpuDevice
+from tsrun.devices.quota import default_threads, memory_bytes
 from tsrun.errors import Error
 from tsrun.step import Step
 
@@ -53,8 +52,7 @@ class Rank:
         artifact, threads = Artifact(path, self.number), threads or max(1, default_threads() // self._neighbours)
         target, device = open_device(artifact, f"{kind}:{first_gpu + self._place}", threads, host_cache)
         if isinstance(device, CpuDevice):
-            memory = os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
-            device.page_capacity = device.pages_within(memory // self._neighbours)
+            device.page_capacity = device.pages_within(memory_bytes() // self._neighbours)
             device.idle_pages //= self._neighbours
         return self.adopt(artifact, target["name"], device)
 
