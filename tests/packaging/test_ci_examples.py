@@ -96,6 +96,7 @@ def test_the_install_steps_give_the_command(repository, monkeypatch):
     monkeypatch.setenv("PATH", str(installed / "bin"), prepend=os.pathsep)
     run(*BASH, "\n".join(GITLAB["build"]["before_script"]))
     (next(installed.glob("lib/*/site-packages")) / "requirements.pth").write_text(sysconfig.get_path("purelib"))
+    shutil.rmtree(next(installed.glob("lib/*/site-packages/pip")))  # one of the requirements is a newer pip
     (repository / "tscompile.toml").write_text(RECIPE + 'package = "exe"')
     assert action_step("Build") == 0
     assert (repository / f"dist/tiny-{host().name}.run").exists()
