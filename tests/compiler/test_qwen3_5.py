@@ -120,10 +120,14 @@ def test_alone_batched_preempted_and_cached(tmp_path, artifact, load, caplog, na
         sequences += answer([[*sequences[-1].tokens, 5, 6]], 9)
         assert sequences[-1].cached >= len(sequences[-1].prompt) - 3
         assert model.engine.scheduler.totals.drafted_tokens > 0  # by the layer for multi-token prediction
+    kinds = torch.float32, getattr(torch, dtype)
     for sequence in sequences:
-        logits = reference_logits(folder, sequence.tokens)[len(sequence.prompt) - 1 : -1]
-        shortfalls = logits.amax(1) - logits[range(len(logits)), sequence.generated]
-        assert shortfalls.mean() < (1e-3 if dtype == "float32" else 0.03)
+        span = slice(len(sequence.prompt) - 1, -1)
+        logits, rounded = (reference_logits(folder, sequence.tokens, kind)[span] for kind in kinds)
+        ours, theirs = (
+            logits.amax(1) - logits[range(len(logits)), ids] for ids in (sequence.generated, rounded.argmax(1))
+        )
+        assert ours.mean() < max(1e-3 if dtype == "float32" else 0.03, 1.5 * theirs.mean())  # rounding swaps experts
 
 
 def fp8_blocks(weight):
