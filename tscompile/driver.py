@@ -63,7 +63,7 @@ def build(
     lossy = Lossy(quant, bits, kv_dtype, calibration, calibrate)
     planner = Planner(targets, lossy, draft, sparse_attention, tp, expert_loads, max_context, fusion_depth, schedules)
     path = check_output(Path(output), ".tsa") if output else None
-    source, drafter = planner.read(model, random_weights, revision, lora)
+    source, drafter = planner.read(model, random_weights, revision, lora, head=not random_weights)
     source.info["name"] = name or source.info["name"]
     path = path or check_output(Path(f"{source.info['name'].rpartition('/')[2]}.tsa"), ".tsa")
     try:

@@ -57,10 +57,15 @@ class Planner:
         self.measured = catalogue.read_schedules(Path(self.schedules)) if self.schedules else {}
 
     def read(
-        self, model: PathLike, random_weights: bool, revision: str | None, lora: PathLike | None = None
+        self,
+        model: PathLike,
+        random_weights: bool,
+        revision: str | None,
+        lora: PathLike | None = None,
+        head: bool = True,
     ) -> tuple[Source, Source | None]:
-        """The model and its draft."""
-        source = read_source(model, self.max_context, random_weights, revision, lora, head=self.draft is None)
+        """The model and its draft, which with `head` may be the checkpoint's own."""
+        source = read_source(model, self.max_context, random_weights, revision, lora, head and self.draft is None)
         return source, read_draft(self.draft, source)
 
     @contextmanager

@@ -241,7 +241,7 @@ def test_the_names_of_transformers(folder, tmp_path):
 
 
 def test_a_dry_run_of_the_full_configuration():
-    (plan,) = forecast(published.located("DeepSeek-V4-Flash"), ["h100"])
+    (plan,) = forecast(published.located("DeepSeek-V4-Flash"), ["h100"], draft="none")
     assert (round(plan.parameters / 1e9), plan.max_context) == (284, 2**20)
     assert plan.kv_per_token == 2 * (21 * (512 + 128) // 4 + 20 * 512 // 128)
     assert plan.state_per_sequence < 13e6

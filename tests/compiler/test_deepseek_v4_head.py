@@ -14,11 +14,10 @@ from deepseek_v4 import KINDS, NARROW, TINY, Predictor
 from drafting import always_draft, nearly_best, together
 
 from tscompile import BuildError, passes
-from tscompile.compilation import Compilation
-from tscompile.drafts import _ends, read_draft, serving, with_draft
+from tscompile.drafts import _ends, read_draft, serving
 from tscompile.frontend import read_source
 from tscompile.ir.reference import HIDDEN, Evaluator
-from tscompile.parallel import Parallel
+from tscompile.planning import Planner
 from tscompile.quant.options import Lossy
 from tscompile.targets import TARGETS
 from tsrun.sampling import Sampling
@@ -140,27 +139,19 @@ def test_guesses_in_batches_and_from_the_prefix_cache(predictor, load, target):
         assert nearly_best(predictor.guesses(tokens, guesses), guesses)
 
 
-@pytest.fixture
-def at_full_size(monkeypatch):
-    """Lowers the published configuration with its head, which only a checkpoint's tensors usually bring."""
-    monkeypatch.setattr("tscompile.families.deepseek_v4.offer", lambda net, make, *_: setattr(net, "build_head", make))
-
-    def lower(name, buckets, tp=1):
-        source, chip = read_source(published.located("DeepSeek-V4-Flash"), None, True), TARGETS[name]
-        head = read_draft(None, source)
-        model = Parallel([chip], tp).apply(Lossy().apply(serving(source, head), None, False))
-        model, draft = with_draft(model, head, Lossy(), None, False)
-        compilation = Compilation(source, model, chip, draft=draft)
-        for tokens in buckets:
-            compilation.add_bucket(tokens)
-        return compilation
-
-    return lower
+def at_full_size(name, buckets, tp=1):
+    planner = Planner([name], Lossy(), tp=tp)
+    source, head = planner.read(published.located("DeepSeek-V4-Flash"), True, None)
+    with planner.prepare(source, head, None, progress=False) as prepared:
+        (compilation,) = planner.compilations(source, *prepared)
+    for tokens in buckets:
+        compilation.add_bucket(tokens)
+    return compilation
 
 
 @slow
 @pytest.mark.parametrize("tp", [1, 8])
-def test_what_the_published_head_costs(at_full_size, tp):
+def test_what_the_published_head_costs(tp):
     compilation = at_full_size("h100", [1], tp)
     assert compilation.page_bytes // 128 == 6880 + 2 * (4 * 4096 + 512)
     assert compilation.page_bytes * compilation.state_pages < 16e6
@@ -169,7 +160,7 @@ def test_what_the_published_head_costs(at_full_size, tp):
 
 @slow
 @pytest.mark.parametrize("tokens", [1, 16, 64, 256, 4096])
-def test_the_published_head_compiles_for_an_h100(at_full_size, tokens):
+def test_the_published_head_compiles_for_an_h100(tokens):
     compilation = at_full_size("h100", [tokens])
     kernels = compilation.backend.compile(lambda *_: None)[0]
     own = [kernels[launch["kernel"]] for launch in compilation.draft.entry["buckets"][0]["launches"]]

@@ -80,7 +80,7 @@ def test_published_configurations_at_full_width_on_an_h100(tmp_path, load, name)
     ],
 )
 def test_a_dry_run_of_the_full_configuration(name, parameters, gigabytes, kv_values, fits):
-    (plan,) = forecast(published.located(name), ["h100"])
+    (plan,) = forecast(published.located(name), ["h100"], draft="none")
     assert (round(plan.parameters / 1e9, 1), plan.kv_per_token, plan.cached_tokens > 0) == (
         parameters,
         2 * kv_values,

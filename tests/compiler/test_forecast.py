@@ -50,3 +50,9 @@ def test_it_reads_a_quantizers_own_file(checkpoint, tmp_path):
 def test_a_bad_list_of_modules_is_named(checkpoint, tmp_path, ignored, cause):
     with pytest.raises(BuildError, match=cause):
         forecast(edited(checkpoint, tmp_path, "llama", quantization_config={"quant_method": "fp8", "ignore": ignored}))
+
+
+def test_the_layer_for_multi_token_prediction_counts_as_the_build_would_count_it(checkpoint, tmp_path):
+    folder = edited(checkpoint, tmp_path, "qwen3_5", mtp_num_hidden_layers=1)
+    (default,), (plain,) = forecast(folder), forecast(folder, draft="none")
+    assert default.weights > plain.weights and default.kv_per_token > plain.kv_per_token

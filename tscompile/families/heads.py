@@ -62,7 +62,7 @@ def head(decoder: Decoder, names: HeadNames, layer: int) -> str:
 def offer(net: Network, make: Callable[[], str], prefix: str, sign: str, tensors: str) -> None:
     """A checkpoint's first layer for multi-token prediction makes every guess, if it has the module `sign`.
 
-    `tensors` matches all such layers.
+    `tensors` matches all such layers. With no tensors to look at, the configuration is believed.
     """
     what = "multi-token prediction"
 
@@ -72,7 +72,8 @@ def offer(net: Network, make: Callable[[], str], prefix: str, sign: str, tensors
         net.skip(tensors, f"further layers for {what}")
         return logits
 
-    if net.wants_head and net.tensors and f"{prefix}.{sign}.weight" in net.tensors:
+    declared = any(map(net.config.get, ("num_nextn_predict_layers", "mtp_num_hidden_layers")))
+    if net.wants_head and (f"{prefix}.{sign}.weight" in net.tensors if net.tensors else declared):
         net.build_head = build
     else:
         net.skip(tensors, what)
