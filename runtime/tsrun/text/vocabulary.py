@@ -6,19 +6,20 @@ byte-pair encoding of a word can use only the tokens that are substrings of it, 
 
 import json
 from functools import cached_property
-from itertools import accumulate, groupby
+from itertools import accumulate, chain, count, groupby
 from operator import itemgetter
 from typing import Any
 
 import numpy as np
 import orjson
+from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
 from tsrun.artifact import Artifact
 from tsrun.schema import TOKENIZER_MERGES, TOKENIZER_OUTLINE, TOKENIZER_TOKENS
 
 # Costs, in look-ups of a substring. Partial tokenizers may take in all about half of what the whole one does.
-ALLOWED_PER_TOKEN, CALL_COST, CHARACTER_COST = 16, 20_000, 10
+ALLOWED_PER_TOKEN, CHARACTER_COST = 16, 10
 
 
 def take_apart(source: bytes) -> dict[str, bytes]:
@@ -60,8 +61,9 @@ class Vocabulary:
         self.outline = Tokenizer.from_buffer(self._describe(self._alphabet, self._merges[:0]))
 
     @cached_property
-    def _ids(self) -> dict[str, int]:
-        return dict(zip(self._tokens, range(len(self._tokens)), strict=True))
+    def _hashes(self) -> NDArray[np.int64]:
+        """Smaller and quicker to make than a dictionary. A collision only adds a token that is not needed."""
+        return np.fromiter(map(hash, self._tokens), np.int64, len(self._tokens))
 
     def _describe(self, ids: dict[str, int], merges: np.ndarray[Any, Any]) -> bytes:
         left, right = (map(self._tokens.__getitem__, merges[:, side].tolist()) for side in (0, 1))
@@ -70,7 +72,8 @@ class Vocabulary:
 
     def source(self) -> bytes:
         """The whole `tokenizer.json`."""
-        return self._describe(self._ids, self._merges) if self._tokens else orjson.dumps(self._description)
+        ids = dict(zip(self._tokens, count()))
+        return self._describe(ids, self._merges) if ids else orjson.dumps(self._description)
 
     @property
     def size(self) -> int:
@@ -87,7 +90,7 @@ class Vocabulary:
 
     def for_texts(self, texts: list[str]) -> Any:
         """A tokenizer that encodes these texts as the whole one does."""
-        if self._whole is not None or not self._affords(CALL_COST + CHARACTER_COST * sum(map(len, texts))):
+        if self._whole is not None or not self._affords(len(self._tokens) // 2 + CHARACTER_COST * sum(map(len, texts))):
             return self.whole()
         words = set()
         for letters in self.outline.encode_batch(texts, add_special_tokens=False):  # with no merges
@@ -95,16 +98,15 @@ class Vocabulary:
             words |= {tuple(map(itemgetter(1), word)) for _, word in numbered}
         if not self._affords(sum(len(word) * min(len(word), self._longest) for word in words)):
             return self.whole()
-        ids, found = self._ids, dict(self._alphabet)
-        for word in words:
-            spelling = [self._token(number) or "" for number in word]
-            joined = "".join(spelling)
-            for start in accumulate(map(len, spelling), initial=0):
-                stops = range(start + 1, min(len(joined), start + self._longest) + 1)
-                found |= {part: ids[part] for stop in stops if (part := joined[start:stop]) in ids}
-        usable = np.zeros(len(self._tokens), bool)
-        usable[[number for number in found.values() if number < len(usable)]] = True
+        wanted = np.sort(np.fromiter(map(hash, chain.from_iterable(map(self._substrings, words))), np.int64))
+        usable = wanted.searchsorted(self._hashes, "right") > wanted.searchsorted(self._hashes)
+        found = {self._tokens[number]: number for number in np.flatnonzero(usable).tolist()} | self._alphabet
         return Tokenizer.from_buffer(self._describe(found, self._merges[usable[self._merges].all(1)]))
+
+    def _substrings(self, word: tuple[int, ...]) -> list[str]:
+        spelling = [self._token(number) or "" for number in word]
+        joined, starts = "".join(spelling), accumulate(map(len, spelling), initial=0)
+        return [joined[a:b] for a in starts for b in range(a + 1, min(len(joined), a + self._longest) + 1)]
 
     def _token(self, number: int) -> str | None:
         return self._tokens[number] if number < len(self._tokens) else self._added.get(number)
