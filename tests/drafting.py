@@ -9,7 +9,8 @@ def always_draft(model, length):
     resolve = speculator.resolve
 
     def propose(streams, room):
-        found = speculator._drafter.guesses(streams) if streams else {}
+        speculator._promising, drafter = bool(streams), speculator._drafter
+        found = drafter.guesses(streams) if streams and drafter.ready(streams) else {}
         return {sequence: seats[:length] for sequence, (seats, _) in found.items() if seats}
 
     def record(batch, drafting):

@@ -154,3 +154,12 @@ def test_bad_transcripts_are_refused(chat_model, tmp_path, text, message):
         train_draft(chat_model, tmp_path / "t.jsonl", tmp_path / "head")
     with pytest.raises(BuildError, match="cannot write"):
         train_draft(chat_model, tmp_path / "t.jsonl", chat_model)
+
+
+def test_a_draft_that_cannot_pay_reads_nothing(checkpoint, load, monkeypatch):
+    """A model is no cheaper than itself."""
+    model, steps = load(checkpoint("qwen3"), draft=checkpoint("qwen3")), []
+    submit = model.engine.device.submit
+    monkeypatch.setattr(model.engine.device, "submit", lambda step: steps.append(step) or submit(step))
+    model.generate(tiny.tokens(100), max_tokens=8, ignore_eos=True)
+    assert len(steps) > 1 and not any(step.drafts for step in steps)

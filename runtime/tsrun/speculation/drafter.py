@@ -1,6 +1,6 @@
 """Drafts with the artifact's draft model, whose keys and values have a part of each of the model's pages.
 
-It reads a sequence only when it has fallen well behind or is about to guess, so a step without it costs no more.
+It reads a sequence only once its guesses promise a gain, so a draft that does not pay costs nothing.
 A head reads the model's hidden state at one position together with the token at the next.
 """
 
@@ -74,16 +74,17 @@ class Drafter:
     def _most_behind(self, streams: int) -> int:
         return min(MOST_BEHIND, self._largest // streams)
 
-    def guesses(self, streams: list["Sequence"]) -> dict["Sequence", tuple[list[int], list[float]]]:
-        """For each stream that is ready, the seats in which its guesses will be, and their chances.
+    def ready(self, streams: list["Sequence"]) -> bool:
+        """Not while any stream is well behind, since only a step with no guesses catches up."""
+        return max(map(self._behind, streams)) <= self._most_behind(len(streams))
 
-        None is ready while one is well behind, since only a step with no guesses catches up.
-        """
-        found, ready = {}, max(map(self._behind, streams)) <= self._most_behind(len(streams))
+    def guesses(self, streams: list["Sequence"]) -> dict["Sequence", tuple[list[int], list[float]]]:
+        """For each stream that it serves, the seats in which its guesses would be, and their chances."""
+        found = {}
         for index, sequence in enumerate(streams):
             if (place := self._places.get(sequence)) and place.guesses:
                 place.score(sequence.tokens[place.read + self._shift :])
-            if ready and self._behind(sequence):
+            if self._behind(sequence):
                 depths, rates = (
                     range(min(LONGEST_DRAFT, sequence.max_tokens - sequence.requested - 1)),
                     self._places[sequence].rates,

@@ -53,6 +53,7 @@ class Speculator:
         }
         self._rates = HitRates(suffixes.PRIOR)
         self._replies = ""
+        self._promising = False  # whether the draft model's guesses are the best for the step being planned
         self._streams = self._run = 0
         self._plain: deque[float] = deque(maxlen=3)  # seconds of the latest steps without drafts, for these streams
 
@@ -77,12 +78,15 @@ class Speculator:
         copied = {sequence: self._guess(sequence) for sequence in streams if sequence.speculate and sequence.generated}
         choices = [_choose(copied, self._curves[count, False], count, room)]
         if self._drafter:
-            choices.append(_choose(self._drafter.guesses(streams), self._curves[count, True], count, room))
+            choice = _choose(self._drafter.guesses(streams), self._curves[count, True], count, room)
+            self._promising = choice[0] > choices[0][0]
+            choices += [choice] * self._drafter.ready(streams)
         return max(choices, key=lambda choice: choice[0])[1]
 
     def start(self, batch: "Batch", submit: Callable[[Step], Callable[[], list[int]]]) -> Drafting:
         """Queues the draft model's steps, each of which leaves its guesses on the device for the next."""
-        if not (self._drafter and 0 < batch.streams <= MOST_STREAMS):
+        promising, self._promising = self._promising, False
+        if not (self._drafter and promising and batch.streams):
             return []
         return [(step, submit(step)) for step in self._drafter.steps(list(batch.sampled))]
 
