@@ -31,9 +31,12 @@ class Floor:
             graph, plan = storage.from_data(json.loads(artifact.read(entry["graph"]))), artifact.plan(entry)
         target = TARGETS[entry["name"]]
         self.graphs = {size: passes.run(graph, passes.bucket_passes(target, size, None)) for size in target.buckets}
-        measure = read_bandwidth(min(2**28, sum(weight["bytes"] for weight in plan["weights"].values())), passes=4)
-        bandwidth = max(measure() for _ in range(5))
-        self.target = replace(target, rates=Rates(bandwidth, peaks(target, gigahertz), 0, math.inf, 1))
+        self._read = read_bandwidth(min(2**28, sum(weight["bytes"] for weight in plan["weights"].values())), passes=4)
+        self.target = replace(target, rates=Rates(self._read(), peaks(target, gigahertz), 0, math.inf, 1))
+
+    def refresh(self):
+        """The bandwidth drifts, so each timing gets its own measurement."""
+        self.target = replace(self.target, rates=replace(self.target.rates, bandwidth=self._read()))
 
     def _attention(self, stored, products, operand):
         rates = self.target.rates

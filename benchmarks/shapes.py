@@ -9,6 +9,7 @@ import random
 import statistics
 import tempfile
 import time
+from collections import defaultdict
 from itertools import pairwise
 from pathlib import Path
 
@@ -71,18 +72,21 @@ def one_stream(model, length):
 
 
 def timings(path, given):
-    """Yields each case, its seconds and its floor."""
+    """Yields each case, its seconds and its floor, several times over for the short ones."""
     floor = Floor(path, given.gigahertz)
     with tsrun.load(path, prefix_cache=False, speculate=False) as model:
         for length in given.prompts:
             if length < model.context and (least := floor.prefill(length)) < LONGEST:
-                runs = [one_stream(model, length) for _ in range(5 if least < 0.1 else 2 if least < 1 else 1)]
-                first, later = map(min, zip(*runs, strict=True))
-                yield f"prompt of {length}", first, least
-                yield f"token after {length}", later, floor.step(1, 1, length + 4)
+                for _ in range(7 if least < 0.1 else 3 if least < 1 else 1):
+                    first, later = one_stream(model, length)
+                    floor.refresh()
+                    yield f"prompt of {length}", first, floor.prefill(length)
+                    yield f"token after {length}", later, floor.step(1, 1, length + 4)
         for batch in given.batches:
-            seconds = bench(model, 4, 12, batch, 1 if batch > 20 else 3)["decode_ms_per_token"] / 1e3
-            yield f"step of {batch} streams", seconds, floor.step(batch, 1, 10)
+            for _ in range(1 if batch > 20 else 3):
+                seconds = bench(model, 4, 8, batch, 1)["decode_ms_per_token"] / 1e3
+                floor.refresh()
+                yield f"step of {batch} streams", seconds, floor.step(batch, 1, 8)
 
 
 def main():
@@ -96,9 +100,13 @@ def main():
     for name in (name for name in CASES if any(part in name for part in given.names or [""])):
         with tempfile.TemporaryDirectory() as folder:
             print(f"{name}: built in {build(name, Path(folder), given.configs):.1f} s")
+            cases = defaultdict(list)
             for case, seconds, least in timings(Path(folder, "m.tsa"), given):
-                print(f"  {case:22}{1e3 * seconds:10.2f} ms {least / seconds:5.0%} of the floor's speed", flush=True)
-                ranking.append((least / seconds, name, case))
+                cases[case].append((seconds, least / seconds))
+        for case, runs in cases.items():
+            seconds, share = map(statistics.median, zip(*runs, strict=True))
+            print(f"  {case:22}{1e3 * seconds:10.2f} ms {share:5.0%} of the floor's speed", flush=True)
+            ranking.append((share, name, case))
     print("\nFurthest from the floor")
     for share, name, case in sorted(ranking)[:15]:
         print(f"  {share:4.0%} {name}, {case}")
