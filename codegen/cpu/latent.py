@@ -26,7 +26,6 @@ class LatentWalk(PageWalk):
         self.sums = Memory.on_stack(rows * self.cache.depth, "f32")
         self.peaks, self.totals = Memory.on_stack(rows, "f32"), Memory.on_stack(rows, "f32")
         self.scores = Memory.on_stack(self.cache.page * self.height, "f32")  # [key, row]
-        self.run = self.layout.run  # keys in one turn of the sum of values
         self.shares = Memory.on_stack(self.cache.page * self.height, self.cache.arithmetic)  # [key / run, row, run]
         self.decays = Memory.on_stack(self.height, "f32")
 
@@ -61,7 +60,7 @@ class LatentWalk(PageWalk):
                 self.scores.store((key + row) * self.height, sum(rotated, latent) * self.scale)
 
     def _softmax(self, first: Expr, keys: Expr, lead: Expr) -> None:
-        height, run = self.height, self.run
+        height, run = self.height, self.layout.run
         rows = tir.ramp(height) + splat(first.astype("int32"), height)
         reach = splat((lead + 1).astype("int32"), height) * splat(self.group, height, "int32")
         old = let(self.peaks.load(first, height))
@@ -83,7 +82,7 @@ class LatentWalk(PageWalk):
         self.peaks.store(first, peak.value)
 
     def _add(self, sums: Expr, values: Expr, shares: Expr) -> Expr:
-        if self.run == 1:
+        if self.layout.run == 1:
             return vectors.fma(vectors.widen(values, self.cache.dtype), splat(shares, self.height), sums)
         pairs, both = tir.reinterpret(f"int32x{self.height}", values), tir.reinterpret("int32", shares)
         return isa.by_parts(2, isa.current().bf16_dot, sums, pairs, splat(both, self.height))
@@ -91,7 +90,7 @@ class LatentWalk(PageWalk):
     def _accumulate(self, first: Expr, live: Expr, keys: Expr, here: Expr, following: Expr) -> None:
         """It also requests the next page, since a few rows are bound by memory."""
         (_, _, latents, kind), height, count = self.parts[0], self.height, min(self.block, self.height)
-        run = self.run
+        run = self.layout.run
         with tir.loop((live + count - 1) // count) as number, tir.loop(kind.head_dim // height) as part:
             places = [let((first + number * count + row) * kind.depth + part * height) for row in range(count)]
             decays = (self.decays.load(number * count + row) for row in range(count))

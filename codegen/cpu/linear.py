@@ -89,18 +89,20 @@ def emit(context: Context) -> None:
     with team.ahead(), tir.loop(distance * item // CACHE_LINE) as line:
         stored.prefetch(tir.divide(start, tir.maximum(blocks, 1)) * panel_size + line * (CACHE_LINE // item))
 
-    x = Place(context.memory[spec.prologue.inputs[0] if spec.prologue else x_name], 0, spec.type(x_name, Tensor).stride)
+    stride = spec.type(x_name, Tensor).stride
     rounds, words = expect(spec.anchor.op, Linear).arithmetic == "int8", rounded_row_words(weight)
     if rounds and schedule.algorithm == "gemm":
         with team.each(count) as row:
-            matrix.round_row(Place(x.memory, row * x.stride), Place(context.memory["scratch"], row * words))
-        x = Place(context.memory["scratch"], 0, words)
+            matrix.round_row(Place(context.memory[x_name], row * stride), Place(context.memory["scratch"], row * words))
     with team.phase():
-        if spec.prologue:
-            x = Place(normalised(context, spec.prologue), 0, x.stride)
-        if rounds and schedule.algorithm == "gemv":  # each part rounds the one row for itself
-            row, x = x, Place(Memory.on_stack(words, "f32"), 0, words)
-            matrix.round_row(row, x)
+        source = normalised(context, spec.prologue) if spec.prologue else context.memory[x_name]
+        if not rounds:
+            x = Place(source, 0, stride)
+        elif schedule.algorithm == "gemm":
+            x = Place(context.memory["scratch"], 0, words)
+        else:  # each part rounds the one row for itself
+            x = Place(Memory.on_stack(words, "f32"), 0, words)
+            matrix.round_row(Place(source, 0), x)
         tile = Memory.on_stack(schedule.m * height, "f32")
         with tir.loop(stop, start) as unit:
             panel, block = let(tir.divide(unit, blocks)), let(tir.remainder(unit, blocks))

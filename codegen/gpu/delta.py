@@ -23,9 +23,8 @@ def delta(spec: Spec, rows: int, target: Gpu) -> list[Program]:
     roles, state = dict(zip(names, node.inputs + node.outputs, strict=True)), op.state
     dtype, keys = spec.type(roles["x"], Tensor).dtype, max(16, power_of_two(state.key_dim))
     piece = min(schedule.n, 32)  # tokens that are convolved at a time
-    strip = min(
-        width := max(16, power_of_two(state.value_dim)), schedule.piece or 64
-    )  # of a head's columns, in the scan
+    width = max(16, power_of_two(state.value_dim))
+    strip = min(width, schedule.piece or 64)  # of a head's columns, in the scan
     parts = zip("qkv", ("key", "key", "value"), state.parts(Code("head")), strict=True)
     values: dict[str, Any] = {
         **{"roles": roles, "n": schedule.n, "state": state, "epsilon": op.epsilon, "unit_epsilon": UNIT_EPSILON},

@@ -121,6 +121,17 @@ def _refit(matrix: torch.Tensor, rounded: Quantized, gram: torch.Tensor) -> Quan
     return replace(rounded, scales=(rounded.scales * factors).to(rounded.scales.dtype))
 
 
+def _refined(matrix: torch.Tensor, rounded: Quantized, gram: torch.Tensor, order: torch.Tensor) -> Quantized:
+    pull = gram / gram.diagonal()
+    spread = -pull[order][:, order]
+    for _ in range(REFINEMENTS):
+        rounded = _refit(matrix, rounded, gram)
+        values = rounded.dequantize()
+        aims = (values + (matrix - values) @ pull).T[order].contiguous()
+        rounded = _sweep(rounded, order, aims, spread, values.T[order])
+    return rounded
+
+
 def round_with_compensation(matrix: torch.Tensor, format: Quantization, gram: torch.Tensor) -> Quantized:
     """GPTQ (Frantar et al., 2022), given the inputs' Gram matrix. At 4 bits, scales and codes then improve in turn.
 
@@ -133,9 +144,4 @@ def round_with_compensation(matrix: torch.Tensor, format: Quantization, gram: to
     spread = torch.linalg.solve_triangular(factor, torch.eye(len(order), device=gram.device), upper=True)
     spread /= spread.diagonal().clone()[:, None]  # how one column's error is best passed to each later one
     rounded = _sweep(rounded, order, matrix.T[order].contiguous(), spread)
-    for _ in range(REFINEMENTS * (format.bits == 4)):
-        rounded = _refit(matrix, rounded, gram)
-        values, pull = rounded.dequantize(), gram / gram.diagonal()
-        aims = (values + (matrix - values) @ pull).T[order].contiguous()
-        rounded = _sweep(rounded, order, aims, -pull[order][:, order], values.T[order])
-    return rounded
+    return _refined(matrix, rounded, gram, order) if format.bits == 4 else rounded

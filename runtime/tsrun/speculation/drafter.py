@@ -1,6 +1,6 @@
 """Drafts with the artifact's draft model, whose keys and values have a part of each of the model's pages.
 
-It reads a sequence only once its guesses promise a gain, so a draft that does not pay costs nothing.
+It reads a sequence only once its guesses promise a gain, so a draft that does not pay is not run.
 A head reads the model's hidden state at one position together with the token at the next.
 """
 

@@ -76,12 +76,13 @@ class Speculator:
             return {}
         room *= self._run < LONGEST_RUN
         copied = {sequence: self._guess(sequence) for sequence in streams if sequence.speculate and sequence.generated}
-        choices = [_choose(copied, self._curves[count, False], count, room)]
+        rate, drafts = _choose(copied, self._curves[count, False], count, room)
         if self._drafter:
-            choice = _choose(self._drafter.guesses(streams), self._curves[count, True], count, room)
-            self._promising = choice[0] > choices[0][0]
-            choices += [choice] * self._drafter.ready(streams)
-        return max(choices, key=lambda choice: choice[0])[1]
+            model_rate, guessed = _choose(self._drafter.guesses(streams), self._curves[count, True], count, room)
+            self._promising = model_rate > rate
+            if self._promising and self._drafter.ready(streams):
+                return guessed
+        return drafts
 
     def start(self, batch: "Batch", submit: Callable[[Step], Callable[[], list[int]]]) -> Drafting:
         """Queues the draft model's steps, each of which leaves its guesses on the device for the next."""
