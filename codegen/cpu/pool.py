@@ -1,6 +1,7 @@
 """The thread pool. A kernel is one or more phases, each in as many parts as there are threads.
 
-A thread takes its own part, and then any that nobody has begun, so a thread that has lost its core delays no one.
+A thread takes its own part, and then any that nobody has begun, so one that loses its core delays the others only
+if it is in the middle of a part.
 """
 
 from collections.abc import Iterator
