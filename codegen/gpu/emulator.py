@@ -16,6 +16,7 @@ from tscompile.codegen.gpu.compiler import load_function
 from tscompile.errors import BuildError
 from tsrun.artifact import Artifact
 from tsrun.devices.driver import Call, Sum, Transfer
+from tsrun.devices.quota import memory_bytes
 
 EXECUTED = (
     "its kernels' Triton source, with its schedules, launch plan and weights, in Triton's interpreter. "
@@ -50,7 +51,7 @@ class EmulatedDriver:
         self._folder = tempfile.TemporaryDirectory()
 
     def free_memory(self) -> int:
-        return os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE // 2
+        return memory_bytes() // 2
 
     def allocate(self, size: int) -> int:
         self._memory.append(mmap.mmap(-1, size + mmap.PAGESIZE))
