@@ -1,5 +1,7 @@
 """Watching what an artifact's draft guesses."""
 
+from tsrun.speculation.planner import Proposal
+
 GREEDY = {"temperature": 0, "ignore_eos": True, "prefix_cache": False}
 
 
@@ -9,9 +11,9 @@ def always_draft(model, length):
     resolve = speculator.resolve
 
     def propose(streams, room):
-        speculator._promising, drafter = bool(streams), speculator._drafter
+        drafter = speculator._drafter
         found = drafter.guesses(streams) if streams and drafter.ready(streams) else {}
-        return {sequence: seats[:length] for sequence, (seats, _) in found.items() if seats}
+        return Proposal({sequence: seats[:length] for sequence, (seats, _) in found.items() if seats}, bool(streams))
 
     def record(batch, drafting):
         resolve(batch, drafting)

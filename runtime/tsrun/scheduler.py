@@ -71,6 +71,7 @@ class Batch:
     step: Step
     sampled: dict[Sequence, range] = field(default_factory=dict)  # its outputs: one, and one for each drafted token
     seated: list[Sequence] = field(default_factory=list)  # those that start or resume with this step
+    runs_drafter: bool = False  # steps of the draft model go ahead of it
 
     @property
     def drafted(self) -> int:
@@ -111,7 +112,7 @@ class Scheduler:
             elif sequence.requested < sequence.max_tokens:
                 streams.append(sequence)
         if self.speculator and not (reading or self.waiting):
-            drafts = self.speculator.propose(streams, self._most_outputs - len(streams))
+            drafts, batch.runs_drafter = self.speculator.propose(streams, self._most_outputs - len(streams))
             if drafts and not settled:
                 return batch
             for sequence, draft in drafts.items():

@@ -21,6 +21,7 @@ from tscompile.ir.reference import Evaluator
 from tscompile.source_model import reference_logits
 from tscompile.targets import TARGETS
 from tsrun.sampling import Sampling
+from tsrun.speculation.planner import Proposal
 from tsrun.step import Output, Step
 
 slow = pytest.mark.slow
@@ -148,7 +149,7 @@ def test_batches_the_prefix_cache_and_drafts(folder, load, target, monkeypatch):
     def half_right(streams, room):
         start = len(streams[0].tokens) if streams else 0
         right = first[1].tokens[start : start + 2]
-        return {streams[0]: [*right, 300, 299]} if 150 < start < 174 else {}
+        return Proposal({streams[0]: [*right, 300, 299]} if 150 < start < 174 else {})
 
     monkeypatch.setattr(model.engine.scheduler.speculator, "propose", half_right)
     totals = model.engine.scheduler.totals

@@ -12,7 +12,7 @@ import tsrun
 from tsrun.sampling import Sampling
 from tsrun.scheduler import Sequence
 from tsrun.speculation import suffixes
-from tsrun.speculation.planner import Speculator
+from tsrun.speculation.planner import Proposal, Speculator
 from tsrun.speculation.rates import CostCurve, HitRates
 from tsrun.step import Output, Step
 
@@ -24,7 +24,7 @@ def guess_with(model, guess):
 
     def propose(streams, room):
         drafts = {s: guess(s)[: max(0, s.max_tokens - s.requested - 1)] for s in streams if s.speculate}
-        return {sequence: draft for sequence, draft in drafts.items() if draft}
+        return Proposal({sequence: draft for sequence, draft in drafts.items() if draft})
 
     model.engine.speculator.propose = propose
     return model.engine.scheduler.totals
@@ -151,17 +151,17 @@ def stream(tokens, **options):
 def test_drafts_adapt_to_acceptance_load_and_cost():
     speculator, passage = Speculator((0.1, 0.1)), list(range(40))
     sure, unsure = stream([*passage, *passage[:20]]), stream([*passage, 3, 4])
-    assert speculator.propose([sure], 63)[sure][:6] == passage[20:26]
-    assert len(speculator.propose([unsure], 63)[unsure]) <= 2
-    assert speculator.propose([unsure, sure], 3) == {sure: passage[20:23]}
-    assert not speculator.propose([sure] * 17, 47)
+    assert speculator.propose([sure], 63).drafts[sure][:6] == passage[20:26]
+    assert len(speculator.propose([unsure], 63).drafts[unsure]) <= 2
+    assert speculator.propose([unsure, sure], 3).drafts == {sure: passage[20:23]}
+    assert not speculator.propose([sure] * 17, 47).drafts
     for start in range(7, 39, 3):
         unsure.tokens += passage[start : start + 2]
-        drafts = speculator.propose([unsure], 63)
+        drafts = speculator.propose([unsure], 63).drafts
     assert not drafts
     lengths = []
     for _ in range(300):  # on a machine where no draft pays
-        lengths.append(len(speculator.propose([sure], 63).get(sure, [])))
+        lengths.append(len(speculator.propose([sure], 63).drafts.get(sure, [])))
         speculator.observe(1, lengths[-1], 1 + 2 * lengths[-1])
     assert lengths[0] > 0
     assert lengths[100:].count(0) >= 197
@@ -178,4 +178,4 @@ def test_replies_are_shared_only_with_the_prefix_cache():
     for wrote, reads in itertools.product([True, False], repeat=2):
         speculator, reader = Speculator((0.1, 0.01)), stream(list(range(12)), prefix_cache=reads)
         speculator.remember(stream([99], generated=list(range(15)), prefix_cache=wrote))
-        assert speculator.propose([reader], 63) == ({reader: [12, 13, 14]} if wrote and reads else {})
+        assert speculator.propose([reader], 63).drafts == ({reader: [12, 13, 14]} if wrote and reads else {})

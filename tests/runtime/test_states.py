@@ -7,6 +7,7 @@ import torch
 import tsrun
 from tscompile.source_model import reference_logits
 from tsrun.sampling import Sampling
+from tsrun.speculation.planner import Proposal
 from tsrun.step import Output, Step
 
 GREEDY = {"temperature": 0, "ignore_eos": True}
@@ -66,9 +67,9 @@ def test_wrong_drafts_are_undone(checkpoint, load, target):
     model, prompt = load(checkpoint("qwen3_5"), target), tiny.tokens(110)
     plain = model.generate(prompt, max_tokens=40, speculate=False, **GREEDY).token_ids
     guesses = [300 if at % 7 in (2, 3) else token for at, token in enumerate(plain)][:-1]
-    model.engine.speculator.propose = lambda streams, room: {
-        stream: draft for stream in streams if (draft := guesses[stream.requested :][:4])
-    }
+    model.engine.speculator.propose = lambda streams, room: Proposal(
+        {stream: draft for stream in streams if (draft := guesses[stream.requested :][:4])}
+    )
     assert model.generate(prompt, max_tokens=40, speculate=True, **GREEDY).token_ids == plain
     totals = model.engine.scheduler.totals
     assert 0 < totals.accepted_tokens < totals.drafted_tokens

@@ -2,7 +2,7 @@
 
 from collections import Counter, deque
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from tsrun.speculation import suffixes
 from tsrun.speculation.drafter import Drafter
@@ -22,6 +22,11 @@ REMEMBERED_TOKENS = 1 << 14
 LEAD_IN = 8  # tokens of a prompt that are remembered with its reply
 
 Drafting = list[tuple[Step, Callable[[], list[int]]]]  # a draft model's steps, each with what collects its tokens
+
+
+class Proposal(NamedTuple):
+    drafts: dict["Sequence", list[int]]
+    runs_drafter: bool = False  # the draft model promises most: it makes these drafts, or else catches up
 
 
 def _choose(
@@ -53,7 +58,6 @@ class Speculator:
         }
         self._rates = HitRates(suffixes.PRIOR)
         self._replies = ""
-        self._promising = False  # whether the draft model's guesses are the best for the step being planned
         self._streams = self._run = 0
         self._plain: deque[float] = deque(maxlen=3)  # seconds of the latest steps without drafts, for these streams
 
@@ -69,25 +73,23 @@ class Speculator:
         count = next((index for index in range(count) if tokens[index] in sequence.stop_ids), count)
         return tokens[unseen:count], chances[unseen:count]
 
-    def propose(self, streams: list["Sequence"], room: int) -> dict["Sequence", list[int]]:
+    def propose(self, streams: list["Sequence"], room: int) -> Proposal:
         """Drafts of at most `room` tokens in all, for a step that gives each of `streams` a token."""
         count = len(streams)
         if not 0 < count <= MOST_STREAMS:
-            return {}
+            return Proposal({})
         room *= self._run < LONGEST_RUN
         copied = {sequence: self._guess(sequence) for sequence in streams if sequence.speculate and sequence.generated}
         rate, drafts = _choose(copied, self._curves[count, False], count, room)
         if self._drafter:
             model_rate, guessed = _choose(self._drafter.guesses(streams), self._curves[count, True], count, room)
-            self._promising = model_rate > rate
-            if self._promising and self._drafter.ready(streams):
-                return guessed
-        return drafts
+            if model_rate > rate:
+                return Proposal(guessed if self._drafter.ready(streams) else drafts, runs_drafter=True)
+        return Proposal(drafts)
 
     def start(self, batch: "Batch", submit: Callable[[Step], Callable[[], list[int]]]) -> Drafting:
         """Queues the draft model's steps, each of which leaves its guesses on the device for the next."""
-        promising, self._promising = self._promising, False
-        if not (self._drafter and promising and batch.streams):
+        if not (self._drafter and batch.runs_drafter and batch.streams):
             return []
         return [(step, submit(step)) for step in self._drafter.steps(list(batch.sampled))]
 
