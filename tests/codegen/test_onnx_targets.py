@@ -18,6 +18,7 @@ import tsrun
 from tscompile.cli import app
 from tscompile.errors import BuildError
 from tscompile.source_model import reference_logits
+from tsrun.artifact import Artifact
 from tsrun.devices.onnx import CANN, CPU, UPDATED, OnnxDevice
 
 DENSE = ["llama", "mistral", "qwen2", "qwen3", "gemma3", "phi3", "gpt2"]
@@ -153,6 +154,16 @@ def test_refusals(checkpoint, tmp_path):
         with pytest.raises(BuildError, match=cause):
             build(folder, **options)
     assert not (tmp_path / "model.tsa").exists()
+
+
+@pytest.mark.parametrize("graph", ["copy", "step-1"])
+def test_a_damaged_graph_is_not_blamed_on_the_provider(checkpoint, artifact, tmp_path, graph):
+    with Artifact(artifact(checkpoint("llama"), "onnx")) as sound:
+        data = bytearray(sound.mapping)
+        data[sound.span(f"code/onnx/{graph}.onnx")[0]] ^= 1
+    (tmp_path / "model.tsa").write_bytes(data)
+    with pytest.raises(tsrun.ArtifactError, match="Copy it again"), tsrun.load(tmp_path / "model.tsa") as model:
+        model.logits([5])
 
 
 def test_ascend_needs_its_provider_except_under_emulation(checkpoint, artifact, monkeypatch):

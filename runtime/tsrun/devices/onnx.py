@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from tsrun.artifact import Artifact
 from tsrun.devices.host_sampled import HostSampled
 from tsrun.devices.weights import read_weight
-from tsrun.errors import HardwareError
+from tsrun.errors import Error, HardwareError
 from tsrun.schema import Bucket, TargetEntry
 from tsrun.step import SEQUENCE_FIELDS, Step
 
@@ -38,6 +38,8 @@ def _providers(runtime: Any, wanted: str | None) -> list[str]:
 def _explained(failure: str) -> Iterator[None]:
     try:
         yield
+    except Error:
+        raise
     except Exception as error:  # onnxruntime's exceptions have no base of their own
         raise HardwareError(f"{failure}. onnxruntime said: {' '.join(str(error).split())[:500]}") from error
 
