@@ -14,6 +14,7 @@ from tscompile.outputs import check_output
 from tscompile.planning import Planner
 from tscompile.progress import bar
 from tscompile.quant.options import Lossy
+from tsrun.text.template import ADD_TEMPLATE
 
 log = logging.getLogger("tscompile")
 
@@ -66,6 +67,8 @@ def build(
     source, drafter = planner.read(model, random_weights, revision, lora, head=not random_weights)
     source.info["name"] = name or source.info["name"]
     path = path or check_output(Path(f"{source.info['name'].rpartition('/')[2]}.tsa"), ".tsa")
+    if source.tokenizer and source.info["chat"]["template"] is None:
+        log.warning(f"The checkpoint has no chat template, so the artifact takes only plain prompts. {ADD_TEMPLATE}")
     try:
         with planner.prepare(source, drafter, path.parent, progress) as (prepared, second):
             compilations = [

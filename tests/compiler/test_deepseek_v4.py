@@ -11,6 +11,8 @@ import tiny
 import torch
 from checkpoints import assert_matches, edit_tensors, last_logits
 from deepseek_v4 import NARROW
+from tokenizers import ByteLevelBPETokenizer
+from tokenizers.pre_tokenizers import ByteLevel
 
 import tscompile
 import tsrun
@@ -283,3 +285,32 @@ def test_options_that_are_refused(folder, tmp_path):
     edit_tensors(changed(folder, tmp_path), lambda tensors: tensors | {"embed.weight": torch.zeros(1)})
     with pytest.raises(BuildError, match="name the same tensor"):
         read_source(tmp_path, None, False)
+
+
+def test_chat_needs_a_template_beside_the_checkpoint(folder, tmp_path, caplog):
+    """DeepSeek publishes its prompt format as Python. The prompts here are in that format."""
+    begin, end, user, assistant = "<｜begin▁of▁sentence｜>", "<｜end▁of▁sentence｜>", "<｜User｜>", "<｜Assistant｜>"
+    tokenizer = ByteLevelBPETokenizer({text: n for n, text in enumerate(sorted(ByteLevel.alphabet()))}, [])
+    tokenizer.add_special_tokens([begin, end])
+    tokenizer.add_tokens([user, assistant, "<think>", "</think>"])
+    own = changed(folder, tmp_path / "checkpoint")
+    tokenizer.save(str(own / "tokenizer.json"))
+    (own / "tokenizer_config.json").write_text(json.dumps({"bos_token": {"content": begin}, "eos_token": end}))
+    turns = {"system": "简短", "user": "你好", "assistant": "您好"}
+    messages = [*({"role": role, "content": text} for role, text in turns.items()), {"role": "user", "content": "1+1?"}]
+    remedy = "put a chat_template.jinja in the checkpoint's folder and build again"
+    with tsrun.load(tscompile.build(own, tmp_path / "plain.tsa")) as model:
+        assert remedy in caplog.text
+        with pytest.raises(tsrun.RequestError, match=remedy):
+            model.generate(messages)
+        assert model.generate("你好", max_tokens=1).token_ids
+    caplog.clear()
+    shutil.copy(published.located("templates/deepseek-ai-DeepSeek-V4.jinja"), own / "chat_template.jinja")
+    with tsrun.load(tscompile.build(own, tmp_path / "chat.tsa")) as model:
+        assert remedy not in caplog.text
+        for thinks, opening in ((False, "</think>"), (True, "<think>")):
+            prompt = f"{begin}简短{user}你好{assistant}</think>您好{end}{user}1+1?{assistant}{opening}"
+            assert (
+                model.tokenize(messages, template_options={"enable_thinking": thinks}) == tokenizer.encode(prompt).ids
+            )
+        assert tokenizer.token_to_id(end) in model.info["eos_ids"]

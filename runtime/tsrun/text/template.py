@@ -17,6 +17,8 @@ from tsrun.schema import Chat
 from tsrun.text.formats import END_THINK, FORMATS, HERMES, THINK, CallFormat, Thinking, format_of
 from tsrun.text.messages import Defuse, defused, describe_tools, inline_calls, plain
 
+ADD_TEMPLATE = "For chat, put a chat_template.jinja in the checkpoint's folder and build again."
+
 
 class _GenerationTag(Extension):
     """`{% generation %}` marks the assistant's text for training. Its body renders as it is."""
@@ -40,7 +42,8 @@ class ChatTemplate:
     def __init__(self, chat: Chat) -> None:
         if chat["template"] is None:
             raise RequestError(
-                "this model has no chat template. Give a plain prompt: `tsrun generate --raw`, or a string in Python."
+                "this model has no chat template. Give a plain prompt: `tsrun generate --raw`, `/v1/completions`, or a "
+                f"string in Python. {ADD_TEMPLATE}"
             )
         environment = SandboxedEnvironment(  # not the immutable one: Kimi's template appends to a list
             trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
