@@ -91,6 +91,19 @@ def test_a_dead_rank_fails_requests_and_ends_the_others(pair):
             model.generate([1, 2, 3])
 
 
+def test_a_suspended_rank_fails_requests_and_ends_with_the_others(pair, monkeypatch):
+    monkeypatch.setattr("tsrun.ranks.processes.WATCH_SECONDS", 0.05)
+    model, started = load_watched(pair)
+    with model:
+        time.sleep(0.3)  # ranks that only make no progress are left alone
+        stream = model.stream([1, 2, 3], ignore_eos=True, speculate=False)
+        next(stream)
+        os.kill(started[-1], signal.SIGSTOP)
+        with pytest.raises(tsrun.HardwareError, match=r"rank \d stayed suspended by a signal"):
+            list(stream)
+        assert_ended(started)
+
+
 def test_ranks_end_with_the_process_that_started_them(pair):
     script = "import sys, tsrun; model = tsrun.load(sys.argv[1]); print(flush=True); input()"
     with subprocess.Popen([sys.executable, "-c", script, pair], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as owner:

@@ -28,7 +28,7 @@ def main(address: str, ranks: str, given: str | None = None) -> None:
     number = start().Get_rank() if given is None else int(given)
     rank = Rank(number, number, int(ranks))
     with suppress(EOFError, ConnectionError):
-        link.send(number)
+        link.send((number, os.getpid()))
         while True:
             name, arguments, serial = link.recv()
             if serial:

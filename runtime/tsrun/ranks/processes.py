@@ -4,6 +4,7 @@ import os
 import pickle
 import select
 import shutil
+import signal
 import socket
 import subprocess
 import sys
@@ -14,12 +15,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from importlib.util import find_spec
 from multiprocessing.connection import Connection, wait
+from pathlib import Path
 from typing import Any
 
 from tsrun.errors import Error, HardwareError, RequestError
 
 NO_MPI = "ranks on CPUs, and ranks under mpirun, need MPI. Run `pip install 'tscompile[mpi]'`."
 EXIT_SECONDS = 2  # for a rank to end by itself once its link is closed
+WATCH_SECONDS = 10  # between looks for a rank that a signal has suspended
 # Defaults for the ranks: here, unpinned, and as many as were built.
 ENVIRONMENT = {
     "OPENBLAS_NUM_THREADS": "1",
@@ -29,12 +32,22 @@ ENVIRONMENT = {
 }
 
 
-def await_hangup(links: list[Connection]) -> int:
-    """The place of the first link whose other end closes."""
+def await_hangup(links: list[Connection], seconds: float | None = None) -> int | None:
+    """The place of the first link whose other end closes, or None if none does in that time."""
     poll, descriptors = select.poll(), [link.fileno() for link in links]
     for descriptor in descriptors:
         poll.register(descriptor, select.POLLRDHUP)
-    return descriptors.index(poll.poll()[0][0])
+    return next((descriptors.index(closed) for closed, _ in poll.poll(seconds and 1000 * seconds)), None)
+
+
+def _suspended(pids: list[int]) -> dict[int, bytes]:
+    """The place of each process that a signal has stopped, with its status, which changes if it runs again."""
+    found = {}
+    for place, pid in enumerate(pids):
+        with suppress(OSError):
+            if (status := Path(f"/proc/{pid}/stat").read_bytes().rpartition(b") ")[2]).startswith(b"T"):
+                found[place] = status
+    return found
 
 
 def _commands(address: str, ranks: int, by_mpi: bool) -> list[list[str]]:
@@ -53,6 +66,7 @@ class Processes:
     def __init__(self, ranks: int, by_mpi: bool) -> None:
         self._owner, self._serial = os.getpid(), 0
         self._links: list[Connection] = []
+        self._pids: list[int] = []  # of the ranks, which may be the children of mpiexec
         self._children: list[subprocess.Popen[bytes]] = []
         self._failure: str | None = None
         self._ending = threading.Lock()
@@ -78,15 +92,26 @@ class Processes:
                 elif any(child.poll() is not None for child in self._children):
                     raise HardwareError("a rank ended as it started. Its own message, above, gives the cause.")
         with self._talking():
-            numbers = {link: link.recv() for link in self._links}
-        self._links.sort(key=numbers.__getitem__)
+            greetings = {link: link.recv() for link in self._links}
+        self._links.sort(key=greetings.__getitem__)
+        self._pids = [pid for _, pid in sorted(greetings.values())]
 
     def _watch(self) -> None:
-        self._end(f"rank {await_hangup(self._links)} has stopped")
+        """No limit is set on a step's time, as a healthy one can take any."""
+        suspended: dict[int, bytes] = {}
+        while (gone := await_hangup(self._links, WATCH_SECONDS)) is None:
+            before, suspended = suspended, _suspended(self._pids)
+            if stuck := [rank for rank, status in suspended.items() if status == before.get(rank)]:
+                self._end(f"rank {stuck[0]} stayed suspended by a signal")
+        self._end(f"rank {gone} has stopped")
 
     def _end(self, cause: str, patience: float = 0) -> None:
         with self._ending:
             self._failure = self._failure or cause
+            pids, self._pids = self._pids, []
+            for rank in _suspended(pids):  # it would never see its link close
+                with suppress(ProcessLookupError):
+                    os.kill(pids[rank], signal.SIGKILL)
             for link in self._links:
                 with suppress(OSError), socket.fromfd(link.fileno(), socket.AF_UNIX, socket.SOCK_STREAM) as twin:
                     twin.shutdown(socket.SHUT_RDWR)
