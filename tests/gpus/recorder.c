@@ -29,7 +29,7 @@ typedef TYPE(hipDeviceptr_t, CUdeviceptr) Address;
 
 /* The GPU that the test pretends to have, and what it watches. */
 char architecture[64] = "gfx942";
-int capability, version = 70000000, multiprocessors, shared_limit, failed_line;
+int capability, version = 70000000, multiprocessors, shared_limit, init_status, failed_line;
 _Atomic int live;
 void (*on_launch)(void *graph, const void *image, const unsigned *shape, int dependent, void **parameters);
 void (*on_replay)(void *graph);
@@ -47,7 +47,7 @@ static int launch(Function function, const unsigned *shape, int dependent, Strea
     return 0;
 }
 
-API(Init)(unsigned flags) { return flags; }
+API(Init)(unsigned flags) { NEED(!flags); return init_status; }
 API(DeviceGet)(int *device, int ordinal) { *device = ordinal; return ordinal ? 101 : 0; }
 API(MemGetInfo)(size_t *free, size_t *total) { NEED(current); *free = *total = 64 << 20; return 0; }
 API(StreamDestroy)(Stream stream) { return release(stream); }

@@ -5,8 +5,9 @@ import struct
 import subprocess
 import sys
 from collections import defaultdict
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
+from unittest.mock import Mock
 
 import msgpack
 import pytest
@@ -24,6 +25,9 @@ from tsrun.artifact import Artifact
 from tsrun.devices.cuda import Cuda, CudaDriver
 from tsrun.devices.driver import Call, Sum
 from tsrun.devices.hip import Hip, HipDriver
+from tsrun.ranks import nccl
+from tsrun.ranks.device import Ranks
+from tsrun.ranks.rank import Rank
 
 HEADERS = Path(triton.__file__).parent / "backends"
 FLAGS = {
@@ -67,6 +71,7 @@ class Gpu:
         name = (ctypes.c_char * 64).in_dll(library, "architecture")
         name.value = str(changes.pop("architecture", target.architecture)).encode()
         facts = {"capability": target.requires.get("capability", 0), "multiprocessors": target.multiprocessors}
+        facts |= {"init_status": 0}
         facts |= {"shared_limit": target.shared_bytes, "version": 13000 if target.backend == "cuda" else 70_100_000}
         for fact, value in (facts | changes).items():
             self.number(fact).value = value
@@ -164,10 +169,10 @@ def test_no_kernel_starts_early_after_a_sum_over_ranks(checkpoint, artifact, pre
 @pytest.fixture(scope="session")
 def several(checkpoint, tmp_path_factory):
     @cache
-    def build(*targets):
+    def build(*targets, **options):
         with without_machine_code():
             path = tmp_path_factory.mktemp("several") / "model.tsa"
-            return tscompile.build(checkpoint("llama"), path, targets=targets, max_context=16)
+            return tscompile.build(checkpoint("llama"), path, targets=targets, max_context=16, **options)
 
     return build
 
@@ -186,11 +191,64 @@ EVERY_KIND = ("host", "b200", "h100", "h20", "l40s", "rtx4090", "a10", "a100", "
         ("mi300", {"architecture": "gfx90a"}, "host"),
     ],
 )
-def test_the_best_of_several_targets_is_chosen(several, pretend, monkeypatch, attached, changes, chosen):
+def test_the_best_of_several_targets_is_chosen(several, pretend, monkeypatch, caplog, attached, changes, chosen):
     monkeypatch.setattr(CudaDriver, "api", Cuda())  # even on a machine with a GPU
     pretend(attached, **changes)
     with tsrun.load(several(*EVERY_KIND)) as model:
         assert model.target == (host().name if chosen == "host" else chosen)
+    assert ("passed over" in caplog.text) == (chosen == "host")
+
+
+@pytest.mark.parametrize(
+    ("attached", "changes", "device", "cause"),
+    [
+        ("b200", {"version": 12040}, None, "target b200 needs a driver for CUDA 12.8 or later"),
+        ("mi300", {"architecture": "gfx90a"}, None, "target mi300 needs a gfx942 GPU, and GPU 0 is gfx90a"),
+        ("h100", {"init_status": 803}, None, "cuInit: misuse (error 803)"),  # the library and the kernel's part differ
+        ("h100", {"init_status": 100}, None, None),  # a driver, and no GPU
+        ("mi300", {"init_status": 101}, None, None),
+        ("b200", {"version": 12040}, "cpu", None),
+        (None, {}, None, None),
+    ],
+)
+def test_a_gpu_that_is_passed_over_is_reported(several, pretend, monkeypatch, caplog, attached, changes, device, cause):
+    path = several(*EVERY_KIND)
+    monkeypatch.setattr(CudaDriver, "api", Cuda())
+    monkeypatch.setattr(HipDriver, "api", Hip())
+    if attached:
+        pretend(attached, **changes)
+    caplog.clear()
+    with tsrun.load(path, device=device) as model:
+        assert model.target == host().name
+    assert [cause in notice and host().name in notice for notice in caplog.messages] == [True] * bool(cause)
+    assert "is not installed" not in caplog.text  # of the other vendor
+
+
+def test_ranks_report_a_gpu_that_is_passed_over(several, recorder, pretend, monkeypatch, caplog):
+    path = several("host", "mi350", tp=2)
+    pretend("mi300")
+    monkeypatch.setenv("ROCM_PATH", str(recorder("rocm").parents[1]))  # for the ranks' processes
+    caplog.clear()
+    with tsrun.load(path) as model:
+        assert model.target == host().name
+    (notice,) = caplog.messages
+    assert "target mi350" in notice
+
+
+def test_no_rank_waits_in_nccl_for_one_that_lacks_it(several, pretend, monkeypatch):
+    """As under mpirun, where the first rank answers before it hears the others. Each has a machine of its own."""
+    machines = {Rank(0, 0, 1): Mock(**{"get.return_value": b""}), Rank(1, 0, 1): nccl.Nccl()}
+
+    def answer(rank, name, *arguments):
+        monkeypatch.setitem(nccl.LIBRARIES, "cu", machines[rank])
+        assert name != "join", "it would never return"
+        return rank.answer(name, arguments)
+
+    team = Mock(ask=partial(answer, next(iter(machines))), ask_all=lambda *call: [answer(r, *call) for r in machines])
+    team.close = partial(team.ask_all, "close")
+    pretend("a100")
+    with Artifact(several("a100", tp=2)) as artifact, pytest.raises(tsrun.HardwareError, match=r"rank 1: .* libnccl"):
+        Ranks.open(artifact, team, "cuda", 0, None, None)
 
 
 def test_gpu_targets_share_one_copy_of_the_weights(several):

@@ -71,6 +71,21 @@ def _open_target(
     return GpuDevice(artifact, target, driver, host_cache)
 
 
+def _has_gpu(backend: str) -> bool:
+    with suppress(HardwareError, AttributeError):  # another package's driver may be missing, or unable to tell
+        return backend not in ("cpu", "onnx") and driver_class(backend).present()
+    return False
+
+
+def report_unused_gpus(taken: TargetEntry, failures: list[tuple[str, str]]) -> None:
+    """`failures` has the back end of each target that did not open, and the cause."""
+    if causes := [cause for backend, cause in failures if backend != taken["backend"] and _has_gpu(backend)]:
+        import logging
+
+        notice = "Running on %s. This machine's GPU was passed over: %s."
+        logging.getLogger("tsrun").warning(notice, taken["name"], "; ".join(causes).removesuffix("."))
+
+
 def select_targets(artifact: Artifact, device: str | None) -> list[TargetEntry]:
     """Those that `device` names: a back end such as `cpu` or `cuda`, or a target, with `:N` for one GPU of several."""
     targets = artifact.manifest["targets"]
@@ -93,13 +108,16 @@ def open_device(
         from tsrun.ranks import open_ranks
 
         return open_ranks(artifact, chosen, device, threads, host_cache)
-    causes = []
+    failures: list[tuple[str, str]] = []
     for target in _best_first(chosen, int(ordinal or 0)):
         try:
-            return target, _open_target(artifact, target, threads, int(ordinal or 0), host_cache)
+            opened = _open_target(artifact, target, threads, int(ordinal or 0), host_cache)
         except HardwareError as error:
-            causes.append(f"target {target['name']} {error}")
+            failures.append((target["backend"], f"target {target['name']} {error}"))
+        else:
+            report_unused_gpus(target, failures)
+            return target, opened
     raise HardwareError(
-        f"{artifact.path} cannot run on this machine: {'; '.join(causes)}. "
+        f"{artifact.path} cannot run on this machine: {'; '.join(cause for _, cause in failures)}. "
         "Run it on that hardware, or build for this machine with `tscompile build --target host`."
     )

@@ -21,6 +21,7 @@ STREAM_NON_BLOCKING = 1
 CAPTURE_MODE_RELAXED = 2
 EVENT_DISABLE_TIMING = 2
 EVENT_RECORD_EXTERNAL = 1
+NO_GPU = (34, 100, 101)  # what Init gives for the toolkit's stub library, for no device, and in HIP for no driver
 
 STAGING_BYTES = 4 << 20
 UPLOAD_THREADS = 8
@@ -81,6 +82,13 @@ class VendorDriver(ABC):
         self._committed: dict[int, int] = {}
         self._threads = ThreadPoolExecutor(UPLOAD_THREADS)
         self._started = self._threads.submit(self._start, ordinal, requires)
+
+    @classmethod
+    def present(cls) -> bool:
+        """Whether this machine has such a GPU, in working order or not."""
+        with suppress(HardwareError):
+            return cls.api.function("Init")(0) not in NO_GPU
+        return False
 
     @classmethod
     def multiprocessors(cls, ordinal: int) -> int:

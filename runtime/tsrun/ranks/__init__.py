@@ -6,6 +6,7 @@ import os
 from typing import TYPE_CHECKING
 
 from tsrun.artifact import Artifact
+from tsrun.devices import report_unused_gpus
 from tsrun.errors import HardwareError
 from tsrun.schema import TargetEntry
 
@@ -37,7 +38,8 @@ def open_ranks(
     from tsrun.ranks.device import Ranks, Team
     from tsrun.ranks.processes import Processes
 
-    ranks, (kind, _, first), causes = artifact.manifest["ranks"], (device or "").partition(":"), []
+    ranks, (kind, _, first) = artifact.manifest["ranks"], (device or "").partition(":")
+    failures: list[tuple[str, str]] = []
     for backend in dict.fromkeys(target["backend"] for target in targets):
         try:
             if under_mpirun():
@@ -47,7 +49,9 @@ def open_ranks(
             else:
                 team = Processes(ranks, by_mpi=backend == "cpu")
             opened = Ranks.open(artifact, team, kind or backend, int(first or 0), threads, host_cache)
-            return opened.target, opened
         except HardwareError as error:
-            causes.append(str(error))
-    raise HardwareError(" ".join(causes))
+            failures.append((backend, str(error)))
+        else:
+            report_unused_gpus(opened.target, failures)
+            return opened.target, opened
+    raise HardwareError(" ".join(cause for _, cause in failures))

@@ -64,7 +64,8 @@ class Ranks(Device):
         try:
             facts = _checked(team.ask_all("open", str(artifact.path.absolute()), *options))
             ranks = Ranks(artifact, team, facts)
-            ranks.page_capacity = min(_checked(team.ask_all("join", ranks._ask("invite"), len(facts))))
+            invitation = _checked(team.ask_all("invite"))[0]
+            ranks.page_capacity = min(_checked(team.ask_all("join", invitation, len(facts))))
             ranks.idle_pages = min(ranks.page_capacity, *(found.traits["idle_pages"] for found in facts))
         except BaseException:
             team.close()

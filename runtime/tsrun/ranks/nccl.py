@@ -43,8 +43,11 @@ def _library(device: GpuDevice) -> tuple[Nccl, VendorDriver]:
     return LIBRARIES.get(driver.api.prefix, LIBRARIES["cu"]), driver
 
 
-def invitation(device: GpuDevice) -> bytes:
-    return bytes(_library(device)[0].get("GetUniqueId", kind=UniqueId))
+def invitation(device: GpuDevice, rank: int) -> bytes:
+    """The first rank makes it. The others only show that they have the library, as `join` would wait for them."""
+    nccl = _library(device)[0]
+    nccl.function("CommInitRank")
+    return b"" if rank else bytes(nccl.get("GetUniqueId", kind=UniqueId))
 
 
 def join(device: GpuDevice, invited: bytes, rank: int, ranks: int) -> None:

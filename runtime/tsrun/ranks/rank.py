@@ -68,7 +68,7 @@ class Rank:
             return b""
         from tsrun.ranks.nccl import invitation
 
-        return invitation(self.device)
+        return invitation(self.device, self.number)
 
     def join(self, invitation: bytes, ranks: int) -> int:
         """Gives the pages that there is then room for."""
