@@ -14,6 +14,7 @@ from tscompile.codegen.backend import Backend, Frame, Progress
 from tscompile.codegen.gpu import compiler, programs
 from tscompile.codegen.gpu.porting import port
 from tscompile.codegen.gpu.rendering import Program
+from tscompile.codegen.gpu.sampler import sampler
 from tscompile.codegen.spec import Spec
 from tscompile.ir.graph import Graph
 from tscompile.ir.schedule import Schedule
@@ -91,8 +92,8 @@ class GpuBackend(Backend):
         places |= {name: frame.field(name) for name in ("tokens", "outputs")}
         places |= {"logits": frame.place(graph.result), "scratch": frame.place(SAMPLER_SCRATCH)}
         logits, rows = graph.type(graph.result, Tensor), row_limit("outputs", frame.tokens)
-        sampler = programs.sampler(logits, self.sampled_vocabulary, rows)
-        return launches + [self._launch(port(program, self.target), places) for program in sampler]
+        sampling = sampler(logits, self.sampled_vocabulary, rows)
+        return launches + [self._launch(port(program, self.target), places) for program in sampling]
 
     def compile(self, progress: Progress) -> tuple[dict[str, KernelEntry], dict[str, bytes]]:
         compiled = compile_programs(self.programs.values(), self.target, progress)
