@@ -14,12 +14,12 @@ from tscompile.codegen.backend import Backend, Frame, Progress
 from tscompile.codegen.gpu import compiler, programs
 from tscompile.codegen.gpu.porting import port
 from tscompile.codegen.gpu.rendering import Program
-from tscompile.codegen.gpu.sampler import sampler
+from tscompile.codegen.gpu.sampler import guided_bytes, sampler
 from tscompile.codegen.spec import Spec
 from tscompile.ir.graph import Graph
 from tscompile.ir.schedule import Schedule
-from tscompile.ir.types import Tensor
-from tscompile.passes.memory import SAMPLER_SCRATCH
+from tscompile.ir.types import Tensor, round_up
+from tscompile.passes.memory import ALIGNMENT, SAMPLER_SCRATCH
 from tscompile.passes.problems import Problem, Reduce, problem_of, row_limit
 from tscompile.targets import Gpu
 from tsrun.schema import Argument, Bucket, KernelEntry, Launch, Requirements, SumEntry
@@ -53,7 +53,7 @@ class GpuBackend(Backend):
 
     def _launch(self, program: Program, places: dict[str, Argument]) -> Launch:
         self.programs[program.symbol] = program
-        places |= {region: [region, 0] for region in ("feed", "seen", "results")}
+        places |= {region: [region, 0] for region in ("feed", "seen", "results", "reports")}
         # NAME_start is a plain pointer to an operand that is also read through a tensor map.
         arguments = [
             places[name.removesuffix("_start")] + program.tensor_maps.get(name, []) for name in program.signature
@@ -73,7 +73,23 @@ class GpuBackend(Backend):
                     dtype=problem.terms.dtype,
                 )
                 bucket.setdefault("sums", []).append(entry)
+        self._add_guided(bucket, Frame(graph, tokens))
         return bucket
+
+    def _add_guided(self, bucket: Bucket, frame: Frame) -> None:
+        """Its buffers follow the logits and the sampler's scratch, over activations that are no longer needed."""
+        graph, memory, places = frame.graph, frame.memory, dict[str, Argument]()
+        end = max(memory.arena[name] + size for name, size, _, last in memory.buffers if last == len(graph.nodes))
+        logits, rows = graph.type(graph.result, Tensor), row_limit("outputs", frame.tokens)
+        for name, size in guided_bytes(logits, self.sampled_vocabulary, rows).items():
+            places[name] = ["arena", start := round_up(end, ALIGNMENT)]
+            end = start + size
+        bucket["arena_bytes"] = max(bucket["arena_bytes"], end)
+        bucket["guided"] = {
+            "after": sum("node" in launch for launch in bucket["launches"]),
+            "guides_offset": places["guides"][1],
+            "launches": self._sampler(frame, places),
+        }
 
     def launches(self, frame: Frame) -> list[Launch]:
         graph, launches = frame.graph, []
@@ -88,12 +104,16 @@ class GpuBackend(Backend):
                 choice = (problem_of(graph, node, frame.tokens), spec.schedule)
                 self.users[choice].update(program.symbol for program in self._rendered[key])
             launches += [self._launch(program, places) | {"node": index} for program in self._rendered[key]]
+        return launches + self._sampler(frame, {"scores": frame.place(graph.result)})
+
+    def _sampler(self, frame: Frame, buffers: dict[str, Argument]) -> list[Launch]:
+        graph = frame.graph
         places = {"count": frame.count("outputs"), "ticket": frame.count("ticket"), "sampling": frame.field("sampling")}
         places |= {name: frame.field(name) for name in ("tokens", "outputs")}
         places |= {"logits": frame.place(graph.result), "scratch": frame.place(SAMPLER_SCRATCH)}
         logits, rows = graph.type(graph.result, Tensor), row_limit("outputs", frame.tokens)
-        sampling = sampler(logits, self.sampled_vocabulary, rows)
-        return launches + [self._launch(port(program, self.target), places) for program in sampling]
+        sampling = sampler(logits, self.sampled_vocabulary, rows, guided="guides" in buffers)
+        return [self._launch(port(program, self.target), places | buffers) for program in sampling]
 
     def compile(self, progress: Progress) -> tuple[dict[str, KernelEntry], dict[str, bytes]]:
         compiled = compile_programs(self.programs.values(), self.target, progress)

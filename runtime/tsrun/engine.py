@@ -5,6 +5,7 @@ import time
 from bisect import bisect_left
 from collections import deque
 from collections.abc import Callable, Generator
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,12 +13,13 @@ from numpy.typing import NDArray
 from tsrun.devices.base import Device
 from tsrun.errors import Error, HardwareError, RequestError
 from tsrun.pages import Lease, PagePool
-from tsrun.sampling import FAILED, Sampling
+from tsrun.picker import DevicePicker, HostPicker
+from tsrun.sampling import FAILED, Logprob, Sampling
 from tsrun.scheduler import Batch, Scheduler, Sequence
 from tsrun.speculation.drafter import Drafter
 from tsrun.speculation.planner import Drafting, Speculator
 from tsrun.states import StatePool
-from tsrun.step import Output, Step
+from tsrun.step import Guide, Output, Step
 
 CLOSED = "the model is closed. Load it again with tsrun.load."
 NOT_FINITE = "the model produced logits that are not finite. Check the checkpoint with `tscompile verify`."
@@ -37,6 +39,21 @@ class _FairLock:
         self._lock.release()
 
 
+@dataclass
+class _Flight:
+    """A step on the device. One that needs guides has no `tokens`, and gets `samples` once they can be made."""
+
+    batch: Batch
+    drafting: Drafting
+    tokens: Callable[[], list[int]] | None
+    samples: Callable[[], list[Logprob]] | None = None
+
+    @property
+    def blocks(self) -> bool:
+        """Whether its logits are still needed, by the device's sampler or by the host's."""
+        return not (self.tokens or self.samples) or any(isinstance(s.picker, HostPicker) for s in self.batch.sampled)
+
+
 class Engine:
     """Thread-safe: whichever caller wants a token advances every running sequence."""
 
@@ -54,8 +71,7 @@ class Engine:
         self.abandoned: deque[Sequence] = deque()
         self.closed: Error | None = None  # what requests fail with from then on
         self.failure: BaseException | None = None  # of the last step
-        self._in_flight: deque[tuple[Callable[[], list[int]], Drafting, Batch]] = deque()
-        self._picking = False  # the last step in flight has logits that the host must read before another starts
+        self._in_flight: deque[_Flight] = deque()
         self._lock = _FairLock()
 
     def add(self, sequence: Sequence) -> None:
@@ -88,17 +104,19 @@ class Engine:
 
     def _advance(self, submit: bool = True, wait: bool = True) -> None:
         """Fills the device's queue, and waits for its oldest step."""
-        scheduler, start = self.scheduler, time.perf_counter()
+        scheduler, flights, start = self.scheduler, self._in_flight, time.perf_counter()
         try:
             self._read_mail()
-            while submit and len(self._in_flight) < self.device.depth and not self._picking:
-                batch = scheduler.plan(settled=not self._in_flight)
+            while submit and len(flights) < self.device.depth and not (flights and flights[-1].blocks):
+                batch = scheduler.plan(settled=not flights)
                 if not batch.step.tokens:
                     break
                 self._submit(batch)
-            if wait and self._in_flight:
-                collect, drafting, batch = self._in_flight.popleft()
-                self._collect(collect(), drafting, batch)
+                self._guide_oldest()
+            if wait and flights:
+                self._collect(flight := flights.popleft())
+                self._guide_oldest()
+                batch, drafting = flight.batch, flight.drafting
                 streams = 0 if drafting and not drafting[0][0].outputs else batch.streams  # not if it caught up
                 self.speculator.observe(streams, batch.drafted, time.perf_counter() - start, bool(drafting))
                 self.failure = None
@@ -113,7 +131,6 @@ class Engine:
 
     def _abort(self, error: Error) -> None:
         self._in_flight.clear()
-        self._picking = False
         self.scheduler.abort(error)
 
     def _read_mail(self) -> None:
@@ -141,16 +158,32 @@ class Engine:
                 self.device.reset_seen(sequence.seat, sequence.prompt, sequence.generated)
         self._prepare_pages()
         drafting = self.speculator.start(batch, self.device.submit)
-        self._in_flight.append((self.device.submit(batch.step), drafting, batch))
-        for sequence in batch.sampled:
-            if sequence.picker:
-                sequence.picker.prepare()  # while the device works
-                self._picking = True
+        pickers = [sequence.picker for sequence in batch.sampled if sequence.picker]
+        if guided := any(isinstance(picker, DevicePicker) for picker in pickers):
+            self.device.forward(batch.step)
+        self._in_flight.append(_Flight(batch, drafting, None if guided else self.device.submit(batch.step)))
+        for picker in pickers:
+            if isinstance(picker, HostPicker):
+                picker.prepare()  # while the device works
 
-    def _collect(self, tokens: list[int], drafting: Drafting, batch: Batch) -> None:
-        if not self._in_flight:
-            self._picking = False
-        self.speculator.resolve(batch, drafting)
+    def _guide_oldest(self) -> None:
+        """Every earlier token is known, so its masks can be made while the device computes its logits."""
+        if not self._in_flight or (flight := self._in_flight[0]).tokens or flight.samples:
+            return
+        self.speculator.resolve(flight.batch, flight.drafting)
+        guides: list[Guide] = []
+        for sequence, outputs in flight.batch.sampled.items():
+            if isinstance(sequence.picker, DevicePicker) and not sequence.finish_reason:
+                guides += sequence.picker.guides(sequence.draft)
+            else:
+                guides += [Guide()] * len(outputs)
+        flight.samples = self.device.sample(guides)
+
+    def _collect(self, flight: _Flight) -> None:
+        batch, samples = flight.batch, flight.samples() if flight.samples else []
+        tokens = flight.tokens() if flight.tokens else [sample.token_id for sample in samples]
+        if flight.tokens:
+            self.speculator.resolve(batch, flight.drafting)
         for sequence, outputs in batch.sampled.items():
             if sequence.finish_reason:
                 continue  # the device ran one step past the end
@@ -160,7 +193,9 @@ class Engine:
                     self.device.clear_pages(sequence.lease.private)
                     raise Error(NOT_FINITE)
                 for index in outputs:
-                    if picker := sequence.picker:
+                    if isinstance(picker := sequence.picker, DevicePicker):
+                        picker.take(samples[index])
+                    elif isinstance(picker, HostPicker):
                         if index > outputs.start:
                             picker.prepare()
                         tokens[index] = picker.pick(self.device.output_logits(index), batch.step.outputs[index].draw)

@@ -1,39 +1,63 @@
-"""Chooses a sequence's tokens on the host, for what a device's sampler cannot do: grammars, biases and logprobs."""
+"""What a request adds to the choice of its tokens: a grammar, logprobs or a bias."""
 
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tsrun.devices import host_sampler
 from tsrun.errors import RequestError
-from tsrun.sampling import FAILED, Sampling
+from tsrun.sampling import FAILED, Logprob, Sampling
+from tsrun.step import Guide
 
 if TYPE_CHECKING:
     from tsrun.text.grammar import Matcher
 
 
-class Logprob(NamedTuple):
-    """From the model's own distribution, before penalties, temperature and grammar."""
-
-    token_id: int
-    logprob: float
-    top: list[tuple[int, float]]  # the likeliest tokens, best first
-
-
 class Picker:
+    def __init__(self, matcher: "Matcher | None", top: int | None) -> None:
+        """Logprobs are recorded unless `top` is None."""
+        self.matcher, self._top = matcher, top
+        self.logprobs: list[Logprob] = []
+
+    def _accept(self, token: int) -> None:
+        if self.matcher:
+            self.matcher.accept(max(token, 0))
+        if token == FAILED:
+            raise RequestError("the grammar allows none of the model's tokens here. Simplify the schema or regex.")
+
+
+class DevicePicker(Picker):
+    """Guides the device's sampler."""
+
+    def guides(self, draft: list[int]) -> list[Guide]:
+        """For the next token, and for the one after each drafted token."""
+        self._masks = self.matcher.masks(draft) if self.matcher else []
+        return [Guide(mask, self._top) for mask in self._masks + [None] * (1 + len(draft) - len(self._masks))]
+
+    def take(self, sample: Logprob) -> None:
+        """The sample for the next of those guides."""
+        token = sample.token_id
+        self._accept(token if not self._masks or self._masks.pop(0)[token >> 3] >> (token & 7) & 1 else FAILED)
+        if self._top is not None:
+            self.logprobs.append(sample)
+
+
+class HostPicker(Picker):
+    """Samples from a row of logits, for a bias or for a device that takes no guides."""
+
     def __init__(
         self, how: Sampling, seen: NDArray[np.int32], bias: dict[int, float], matcher: "Matcher | None", top: int | None
     ) -> None:
-        """Logprobs are recorded unless `top` is None."""
-        self._how, self._seen, self._bias, self.matcher, self._top = how, seen, bias, matcher, top
+        super().__init__(matcher, top)
+        self._how, self._seen, self._bias = how, seen, bias
         self._allowed: NDArray[np.bool_] | None = None
-        self.logprobs: list[Logprob] = []
 
     def prepare(self) -> None:
         """The work for the next token that needs no logits."""
         if self.matcher:
-            self._allowed = self.matcher.allowed()
+            bits = np.frombuffer(self.matcher.masks()[0], np.uint8)
+            self._allowed = np.unpackbits(bits, bitorder="little").view(np.bool_)
 
     def pick(self, logits: NDArray[np.float32], draw: int) -> int:
         scores = logits.copy()
@@ -43,10 +67,7 @@ class Picker:
         if self._allowed is not None:
             scores[~self._allowed[: len(scores)]] = -np.inf
         token = host_sampler.sample(scores, self._how, draw)
-        if self.matcher:
-            self.matcher.accept(max(token, 0))
-        if token == FAILED:
-            raise RequestError("the grammar allows none of the model's tokens here. Simplify the schema or regex.")
+        self._accept(token)
         if self._how.penalised:
             self._seen[token] += 2
         if self._top is not None:

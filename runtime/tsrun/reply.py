@@ -8,7 +8,7 @@ from tsrun.scheduler import Sequence
 from tsrun.text.stream import TextStream
 
 if TYPE_CHECKING:
-    from tsrun.picker import Logprob
+    from tsrun.sampling import Logprob
     from tsrun.text.parser import ReplyParser
     from tsrun.text.tools import ToolCall
 

@@ -12,8 +12,9 @@ import numpy as np
 from tsrun import scheduler
 from tsrun.devices.base import Device
 from tsrun.errors import ContextError, RequestError
+from tsrun.picker import DevicePicker, HostPicker
 from tsrun.reply import Reply
-from tsrun.sampling import GREEDY_BELOW, RANGES, Sampling
+from tsrun.sampling import GREEDY_BELOW, MOST_LOGPROBS, RANGES, Sampling
 from tsrun.schema import ModelInfo
 from tsrun.text.formats import END_THINK, THINK
 from tsrun.text.stream import TextStream
@@ -28,7 +29,6 @@ if TYPE_CHECKING:
 Prompt = str | Sequence[int] | Sequence[dict[str, Any]]
 MOST_CHARACTERS_PER_TOKEN = 64  # longer text is refused before it is tokenized
 MOST_STOPS, LONGEST_STOP = 32, 256
-MOST_LOGPROBS = 20
 CHAT_OPTIONS = ("tools", "tool_choice", "template_options")
 
 
@@ -141,7 +141,7 @@ class Intake:
         sequence = self._sequence(self._encode(text, chat), given)
         parser, matcher, markers = self._structure(text if chat else None, offered, given)
         if matcher or given.get("logit_bias") or "logprobs" in given:
-            self._pick_on_host(sequence, given, matcher)
+            self._add_picker(sequence, given, matcher)
         if sequence.sampling.penalised and not self._device.penalises_drafts:
             sequence.speculate = False
         decode = partial(self._tokenizer.decode, keep=markers)
@@ -194,9 +194,7 @@ class Intake:
         markers = self._tokenizer.added_in([THINK, END_THINK, *(form.literals if form else ())])
         return ReplyParser(thinking, form, offered), matcher, markers
 
-    def _pick_on_host(self, sequence: scheduler.Sequence, given: dict[str, Any], matcher: "Matcher | None") -> None:
-        from tsrun.picker import Picker
-
+    def _add_picker(self, sequence: scheduler.Sequence, given: dict[str, Any], matcher: "Matcher | None") -> None:
         top, bias, size = given.get("logprobs"), given.get("logit_bias", {}), self._info["sampled_vocabulary"]
         if top is not None and not (type(top) is int and 0 <= top <= min(MOST_LOGPROBS, size)):
             raise RequestError(f"the number of top logprobs is not valid; give one from 0 to {MOST_LOGPROBS}.")
@@ -205,5 +203,8 @@ class Intake:
             for token, shift in bias.items()
         ):
             raise RequestError(f"logit_bias is not valid; map token ids below {size} to numbers from -100 to 100.")
-        sequence.picker = Picker(sequence.sampling, self._device.seen_in(sequence.prompt), dict(bias), matcher, top)
+        if self._device.takes_guides and not bias:
+            sequence.picker = DevicePicker(matcher, top)
+            return
+        sequence.picker = HostPicker(sequence.sampling, self._device.seen_in(sequence.prompt), dict(bias), matcher, top)
         sequence.sampling = Sampling()  # so that the device leaves the logits as they are

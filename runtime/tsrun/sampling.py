@@ -2,11 +2,13 @@
 
 from dataclasses import dataclass
 from numbers import Integral, Real
+from typing import NamedTuple
 
 from tsrun.errors import RequestError
 
 FAILED = -1  # what a sampler returns for logits that are not finite
 GREEDY_BELOW = 1e-5
+MOST_LOGPROBS = 20
 
 RANGES = {
     "temperature": (0, 100),
@@ -17,6 +19,14 @@ RANGES = {
     "presence_penalty": (-100, 100),
     "frequency_penalty": (-100, 100),
 }
+
+
+class Logprob(NamedTuple):
+    """From the model's own distribution, before penalties, temperature and grammar."""
+
+    token_id: int
+    logprob: float
+    top: list[tuple[int, float]]  # the likeliest tokens, best first
 
 
 @dataclass(frozen=True)

@@ -31,7 +31,7 @@ class Sequence:
     stop_ids: Container[int] = ()
     rng: random.Random = field(default_factory=random.Random)
     prefix_cache: bool = True
-    picker: "Picker | None" = None  # chooses tokens on the host, in place of the device
+    picker: "Picker | None" = None  # for a grammar, logprobs or a bias
     speculate: bool = False
     generated: list[int] = field(default_factory=list)
     finish_reason: FinishReason | None = None
@@ -113,7 +113,7 @@ class Scheduler:
                 streams.append(sequence)
         if self.speculator and not (reading or self.waiting):
             drafts, batch.runs_drafter = self.speculator.propose(streams, self._most_outputs - len(streams))
-            if drafts and not settled:
+            if not settled and (drafts or self.speculator.awaits_grammar(streams)):
                 return batch
             for sequence, draft in drafts.items():
                 lease, start = sequence.lease, sequence.computed + 1

@@ -139,6 +139,14 @@ class Choice(TypedDict):
     predicted_us: float
 
 
+class GuidedEntry(TypedDict):
+    """A GPU's sampler for steps with masks or logprobs."""
+
+    after: int  # how many of the bucket's launches go ahead of these
+    guides_offset: int
+    launches: list[Launch]
+
+
 class Bucket(TypedDict):
     tokens: int
     arena_bytes: int
@@ -146,6 +154,7 @@ class Bucket(TypedDict):
     logits_stride: int
     launches: list[Launch]
     sums: NotRequired[list[SumEntry]]  # over the ranks, on a GPU
+    guided: NotRequired[GuidedEntry]
     choices: list[Choice]
     scratch_per_page: NotRequired[int]
 

@@ -6,13 +6,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from itertools import chain
+from typing import NamedTuple
 
-from tsrun.sampling import Sampling
+from tsrun.sampling import MOST_LOGPROBS, Sampling
 
 COUNTS = ("tokens", "outputs", "sequences", "ticket")
 SEQUENCE_FIELDS = ("first_row", "count", "end", "first_page")
 SAMPLING_FIELDS = ("seat", "draw", "top_k", "temperature", "top_p", "min_p", "repetition", "presence", "frequency")
 SAMPLING_RECORD = struct.Struct("<3i6f")
+REPORT = struct.Struct(f"<{1 + MOST_LOGPROBS}f{MOST_LOGPROBS}i")  # logprobs of the sample and the likeliest; their ids
 
 Stop = tuple[int, list[int]]  # a position, and the pages of the recurrent state that the tokens before it lead to
 
@@ -36,6 +38,27 @@ def field_offsets(tokens: int, max_sequences: int) -> dict[str, int]:
         offsets[name] = offset
         offset += -(-count // 4) * 16
     return offsets | {"sinks": offset}  # a draft's step has a slot for each output ahead of its page lists
+
+
+def mask_bytes(vocabulary: int) -> int:
+    return -(-vocabulary // 32) * 4
+
+
+class Guide(NamedTuple):
+    """What an output needs besides its sampling settings."""
+
+    mask: bytes | None = None  # a bit for each token, set if it is allowed
+    top: int | None = None  # how many of the likeliest tokens to report with its logprob
+
+
+def encode_guides(guides: list[Guide], vocabulary: int) -> bytes:
+    """For each output, the word at which its mask starts and its `top`, with -1 for none. The masks follow."""
+    size, words, masks = mask_bytes(vocabulary), array("i"), list[memoryview]()
+    for mask, top in guides:
+        words.extend((-1 if mask is None else 2 * len(guides) + len(masks) * size // 4, -1 if top is None else top))
+        if mask is not None:
+            masks.append(memoryview(mask)[:size])
+    return b"".join([words, *masks])
 
 
 @dataclass

@@ -1,5 +1,7 @@
 """Both samplers against the distribution that transformers' logits processors give."""
 
+import itertools
+
 import numpy as np
 import pytest
 import tiny
@@ -8,7 +10,7 @@ import transformers
 
 from tsrun.devices import host_sampler
 from tsrun.sampling import FAILED, Sampling
-from tsrun.step import Output, Step
+from tsrun.step import Guide, Output, Step
 
 VOCABULARY = 9001
 SETTINGS = [
@@ -60,6 +62,58 @@ def test_draws_follow_the_distribution(checkpoint, load, target):
                 device.reset_seen(seat, favourites)
             draws += device.submit(step)()
         assert_drawn_from(draws, expected_probabilities(logits, how, favourites))
+
+
+def mask_of(allowed):
+    return np.packbits(np.pad(allowed, (0, -len(allowed) % 32)), bitorder="little").tobytes()
+
+
+@pytest.mark.parametrize("target", ["emulated", "h100"])
+def test_guides_mask_the_draws_and_report_the_models_logprobs(checkpoint, load, target):
+    """The logits are written over the model's, to have ties within a chunk and across chunks."""
+    model = load(checkpoint("qwen3", vocab_size=VOCABULARY, num_hidden_layers=1), target, max_context=64)
+    device, rng = model.engine.device, np.random.default_rng(0)
+    logits = rng.normal(size=VOCABULARY).astype(np.float32)
+    logits[[3, 5, 700, VOCABULARY - 1]], logits[[4, 8000]] = 6, 5
+    exact, ranked = torch.tensor(logits).log_softmax(0).numpy(), np.argsort(-logits, kind="stable").tolist()
+    half, few, none = rng.random(VOCABULARY) < 0.5, np.isin(range(VOCABULARY), [5, 31, 32, 9000]), logits > 9
+    lifted = Sampling(repetition_penalty=0.1, frequency_penalty=1)
+
+    def sample(cases, values=logits):
+        step = Step(device.plan["page_tokens"])
+        step.add([1] * len(cases), 0, [0])
+        for seat, (how, _) in enumerate(cases):
+            step.outputs.append(Output(seat, seat, how, int(rng.integers(2**31))))
+            device.reset_seen(seat, [5, 8000])
+        device.commit_pages(1)
+        device.forward(step)
+        bucket = device.bucket_for(step)
+        for row in range(len(cases)):
+            offset = bucket["logits_offset"] + 4 * row * bucket["logits_stride"]
+            device.driver.write(device.addresses["arena"] + offset, values.tobytes())
+        return device.sample([guide for _, guide in cases])()
+
+    plain, penalised, masked, drawn, stuck = sample(
+        [
+            (Sampling(), Guide()),
+            (lifted, Guide(mask_of(~few), 20)),
+            (Sampling(), Guide(mask_of(logits < 0), 0)),
+            (Sampling(100.0, top_k=20, top_p=0.9), Guide(mask_of(few), 3)),
+            (Sampling(1.0, top_k=20, top_p=0.9), Guide(mask_of(none))),
+        ]
+    )
+    assert (plain.token_id, penalised.token_id, masked.token_id) == (3, 8000, ranked[(logits >= 0).sum()])
+    assert few[drawn.token_id]
+    assert 0 <= stuck.token_id < VOCABULARY
+    for found, top in ((penalised, 20), (masked, 0), (drawn, 3)):
+        assert found.logprob == pytest.approx(exact[found.token_id], abs=1e-5)
+        assert found.top == [(token, pytest.approx(exact[token], abs=1e-5)) for token in ranked[:top]]
+    (failed,) = sample([(Sampling(), Guide(mask_of(~few), 20))], np.where(few, np.float32("nan"), logits))
+    assert failed.token_id == FAILED
+    for how, allowed in itertools.product(SETTINGS * (target == "h100"), (half, few)):
+        values, cases = rng.normal(size=VOCABULARY).astype(np.float32), [(how, Guide(mask_of(allowed)))] * 64
+        draws = [found.token_id for _ in range(20) for found in sample(cases, values)]
+        assert_drawn_from(draws, expected_probabilities(np.where(allowed, values, -np.inf), how, [5, 8000]))
 
 
 @pytest.mark.parametrize("target", ["host", "emulated", "h100"])

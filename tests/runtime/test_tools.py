@@ -82,7 +82,7 @@ class Family:
         self.read = self.members.__getitem__
         self.tokenizer = Tokenizer(self)
         device = SimpleNamespace(
-            page_capacity=9999, state_pages=0, plan={"page_tokens": 1}, seen_in=lambda prompt: None
+            page_capacity=9999, state_pages=0, plan={"page_tokens": 1}, seen_in=lambda prompt: None, takes_guides=False
         )
         self.intake = Intake(self.manifest["model"], self.tokenizer, device)
         self.options = {"tools": TOOLS, "template_options": {"enable_thinking": self.thinks}}
@@ -204,7 +204,8 @@ def test_an_object_gets_other_properties_only_if_its_schema_asks():
         matcher = family.intake.reply(QUESTION, {"json_schema": schema | extra}).sequence.picker.matcher
         for token in family.tokenizer.encode('{"a": 1', add_special_tokens=False):
             matcher.accept(token)
-        assert family.tokenizer.decode(np.flatnonzero(matcher.allowed()).tolist()) == allowed
+        bits = np.unpackbits(np.frombuffer(matcher.masks()[0], np.uint8), bitorder="little")
+        assert family.tokenizer.decode(np.flatnonzero(bits).tolist()) == allowed
 
 
 def test_markers_in_tools_and_their_results_stay_text():

@@ -7,8 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tsrun.errors import RequestError
+from tsrun.sampling import Logprob
 from tsrun.schema import Bucket, Launch, ModelInfo, Plan
-from tsrun.step import Step, field_offsets
+from tsrun.step import Guide, Step, field_offsets
 
 KV_SHARE = 0.9  # of the memory that weights and activations leave
 MOST_STATES = 7  # that a step names for each sequence, on average: the first, the last, and snapshots or guesses
@@ -23,6 +24,7 @@ class Device(ABC):
     host_pages = 0  # pages that host memory takes when the device evicts them
     draft_costs = (0.03, 0.08)  # shares of a step that any draft adds and that each of its tokens adds, until measured
     penalises_drafts = True  # whether a row's penalties count the drafted tokens before it
+    takes_guides = False  # whether it has `forward` and `sample`
 
     def __init__(self, plan: Plan, model: ModelInfo) -> None:
         self.plan = plan
@@ -69,6 +71,17 @@ class Device(ABC):
     def stopwatch(self, groups: list[list[Launch]]) -> Callable[[], list[float]]:
         """The result runs launches of the last step again, a group at a time, and gives each group's seconds."""
         raise RequestError("this target's kernels cannot be timed one by one. Leave out --profile.")
+
+    def forward(self, step: Step) -> None:
+        """Starts a step that stops at its logits. No other may start until `sample` has ended it."""
+        raise NotImplementedError
+
+    def sample(self, guides: list[Guide]) -> Callable[[], list[Logprob]]:
+        """Ends that step, with a guide for each output. The result waits for it, and is valid until the next call.
+
+        Logprobs that were not asked for mean nothing. An output whose mask allows no token gets a forbidden one.
+        """
+        raise NotImplementedError
 
     @abstractmethod
     def submit(self, step: Step) -> Callable[[], list[int]]:

@@ -1,4 +1,4 @@
-"""Runs a GPU target on any driver: each bucket is one recorded graph that ends by sampling."""
+"""Runs a GPU target on any driver: each bucket is one recorded graph that ends by sampling, or two if guided."""
 
 import ctypes
 from collections.abc import Callable, Sequence
@@ -13,8 +13,9 @@ from tsrun.devices.driver import Call, Driver, Sum, Transfer
 from tsrun.devices.vendor import VendorDriver
 from tsrun.devices.weights import read_weight
 from tsrun.errors import HardwareError
+from tsrun.sampling import MOST_LOGPROBS, Logprob
 from tsrun.schema import Bucket, Launch, TargetEntry
-from tsrun.step import Step
+from tsrun.step import REPORT, Guide, Step, encode_guides, mask_bytes
 
 WEIGHT_ALIGNMENT = 512
 TICKETS = 16  # steps whose results may be uncollected, those of a draft model included
@@ -30,6 +31,8 @@ class GpuDevice(Device):
     def __init__(self, artifact: Artifact, target: TargetEntry, driver: Driver, host_cache: int | None = None) -> None:
         self.driver, self._artifact = driver, artifact
         self._graphs: dict[int, Callable[[], None]] = {}
+        self._halves: dict[int, tuple[Bucket, Callable[[], None]]] = {}  # a bucket less its sampler, and the guided one
+        self._await_sample: Callable[[], None] = lambda: None
         self._ticket = self._committed_pages = 0
         self._host_slots: dict[int, int] = {}
         self._await_weights: Callable[[], None] = lambda: None
@@ -37,6 +40,7 @@ class GpuDevice(Device):
             super().__init__(artifact.plan(target), artifact.manifest["model"])
             self.host_pages = (HOST_CACHE if host_cache is None else host_cache) // self.plan["page_bytes"]
             self.penalises_drafts = any(kernel["name"] == "count_drafts" for kernel in self.plan["kernels"].values())
+            self.takes_guides = "guided" in self.plan["buckets"][0]
             self._allocate()
         except BaseException:
             self.close()
@@ -92,29 +96,66 @@ class GpuDevice(Device):
             for launch in launches
         ]
 
-    def _launch(self, step: Step, ticket: int) -> Bucket:
-        bucket = self._last_bucket = self.bucket_for(step)
+    def _launch(self, step: Step, bucket: Bucket, ticket: int) -> None:
+        self._last_bucket = bucket
         if id(bucket) not in self._graphs:
             self._graphs[id(bucket)] = self.record(bucket)
             self._await_weights()
         self.driver.write(self.addresses["step"], step.encode(bucket["tokens"], self.plan["max_sequences"], ticket))
         self._graphs[id(bucket)]()
-        return bucket
 
-    def submit(self, step: Step) -> Callable[[], list[int]]:
-        ticket = self._ticket = (self._ticket + 1) % TICKETS
-        self._launch(step, ticket)
-        wait = self.driver.mark(ticket)
-        results = self.addresses["results"] + 4 * ticket * self.plan["max_sequences"]
+    def _start(self, step: Step, bucket: Bucket) -> None:
+        self._ticket = (self._ticket + 1) % TICKETS
+        self._launch(step, bucket, self._ticket)
+
+    def _collector(self, wait: Callable[[], None], count: int) -> Callable[[], list[int]]:
+        results = self.addresses["results"] + 4 * self._ticket * self.plan["max_sequences"]
 
         def collect() -> list[int]:
             wait()
-            return list((ctypes.c_int32 * len(step.outputs)).from_address(results))
+            return list((ctypes.c_int32 * count).from_address(results))
 
         return collect
 
+    def submit(self, step: Step) -> Callable[[], list[int]]:
+        self._start(step, self.bucket_for(step))
+        return self._collector(self.driver.mark(self._ticket), len(step.outputs))
+
+    def _halve(self, bucket: Bucket) -> tuple[Bucket, Callable[[], None]]:
+        if "reports" not in self.addresses:  # not at the start, as pinning memory is slow
+            seats, guide = self.plan["max_sequences"], 8 + mask_bytes(self.sampled_vocabulary)
+            self._staging = self.driver.allocate_shared(seats * guide)
+            self.addresses["reports"] = self.driver.allocate_shared(seats * REPORT.size)
+        guided, model = bucket["guided"], bucket.copy()
+        model["launches"] = bucket["launches"][: guided["after"]]
+        return model, self.driver.record(self._artifact, [*self._calls(guided["launches"])])
+
+    def forward(self, step: Step) -> None:
+        bucket = self.bucket_for(step)
+        if id(bucket) not in self._halves:
+            self._halves[id(bucket)] = self._halve(bucket)
+        model, self._sampler = self._halves[id(bucket)]
+        self._start(step, model)
+
+    def sample(self, guides: list[Guide]) -> Callable[[], list[Logprob]]:
+        data = encode_guides(guides, self.sampled_vocabulary)
+        self._await_sample()  # a rank that is never asked for its samples may still be copying the last guides
+        ctypes.memmove(self._staging, data, len(data))
+        place = self.addresses["arena"] + self._last_bucket["guided"]["guides_offset"]
+        self.driver.copy(place, self._staging, len(data))
+        self._sampler()
+        self._await_sample = self.driver.mark(self._ticket)
+        tokens = self._collector(self._await_sample, len(guides))
+        return lambda: [self._report(row, token, guides[row].top) for row, token in enumerate(tokens())]
+
+    def _report(self, row: int, token: int, top: int | None) -> Logprob:
+        if top is None:
+            return Logprob(token, 0.0, [])
+        own, *words = REPORT.unpack(ctypes.string_at(self.addresses["reports"] + row * REPORT.size, REPORT.size))
+        return Logprob(token, own, list(zip(words[MOST_LOGPROBS:], words[:top], strict=False)))
+
     def logits(self, step: Step) -> NDArray[np.float32]:
-        bucket = self._launch(step, TICKETS)
+        self._launch(step, bucket := self.bucket_for(step), TICKETS)
         rows, stride = len(step.outputs), bucket["logits_stride"]
         data = self.driver.read(self.addresses["arena"] + bucket["logits_offset"], 4 * rows * stride)
         return np.frombuffer(data, np.float32).reshape(rows, stride)[:, : self.vocabulary]

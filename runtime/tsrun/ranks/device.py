@@ -13,7 +13,8 @@ from tsrun.devices.base import Device
 from tsrun.devices.gpu import TICKETS
 from tsrun.errors import ArtifactError, Error, RequestError
 from tsrun.ranks.rank import Facts, build_of
-from tsrun.step import Step
+from tsrun.sampling import Logprob
+from tsrun.step import Guide, Step
 
 
 class Team(Protocol):
@@ -78,10 +79,19 @@ class Ranks(Device):
     def prepare(self) -> None:
         _checked(self._team.ask_all("prepare"))
 
-    def submit(self, step: Step) -> Callable[[], list[int]]:
+    def _start(self, name: str, work: Step | list[Guide]) -> Callable[[], Any]:
         self._ticket = (self._ticket + 1) % TICKETS
-        self._team.tell("start", step, self._ticket)
+        self._team.tell("start", name, work, self._ticket)
         return partial(self._ask, "collect", self._ticket)
+
+    def submit(self, step: Step) -> Callable[[], list[int]]:
+        return self._start("submit", step)
+
+    def forward(self, step: Step) -> None:
+        self._team.tell("forward", step)
+
+    def sample(self, guides: list[Guide]) -> Callable[[], list[Logprob]]:
+        return self._start("sample", guides)
 
     def logits(self, step: Step) -> NDArray[np.float32]:
         self._team.tell("run", step)

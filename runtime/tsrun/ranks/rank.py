@@ -14,7 +14,7 @@ from tsrun.devices.cpu import CpuDevice
 from tsrun.devices.gpu import GpuDevice
 from tsrun.devices.quota import default_threads, memory_bytes
 from tsrun.errors import Error
-from tsrun.step import Step
+from tsrun.step import Guide, Step
 
 
 class Facts(NamedTuple):
@@ -35,7 +35,7 @@ class Rank:
     def __init__(self, number: int, place: int, neighbours: int) -> None:
         self.number, self._place, self._neighbours = number, place, neighbours
         self._artifact: Artifact | None = None
-        self._started: dict[int, Callable[[], list[int]]] = {}
+        self._started: dict[int, Callable[[], Any]] = {}
 
     def call(self, name: str, arguments: tuple[Any, ...]) -> Any:
         """A method of this class, or else of the device."""
@@ -85,10 +85,10 @@ class Rank:
     def set(self, trait: str, value: object) -> None:
         setattr(self.device, trait, value)
 
-    def start(self, step: Step, ticket: int) -> None:
-        self._started[ticket] = self.device.submit(step)
+    def start(self, name: str, work: Step | list[Guide], ticket: int) -> None:
+        self._started[ticket] = getattr(self.device, name)(work)
 
-    def collect(self, ticket: int) -> list[int]:
+    def collect(self, ticket: int) -> Any:
         return self._started.pop(ticket)()
 
     def run(self, step: Step) -> None:

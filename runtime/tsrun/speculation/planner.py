@@ -19,6 +19,7 @@ LEAST_GAIN, GAIN_PER_STREAM = 1.04, 0.04  # a draft slows the other streams too,
 MOST_DELAY = 1.5  # of a step, for a stream that has no draft in it
 LONGEST_RUN = 32  # of steps with drafts, whose costs are known only against a step without
 REMEMBERED_TOKENS = 1 << 14
+PAUSE_SECONDS = 1e-4  # for which a GPU idles before a step that was not queued ahead
 LEAD_IN = 8  # tokens of a prompt that are remembered with its reply
 
 Drafting = list[tuple[Step, Callable[[], list[int]]]]  # a draft model's steps, each with what collects its tokens
@@ -87,6 +88,16 @@ class Speculator:
                 return Proposal(guessed if self._drafter.ready(streams) else drafts, runs_drafter=True)
         return Proposal(drafts)
 
+    def awaits_grammar(self, streams: list["Sequence"]) -> bool:
+        """Whether to wait for the tokens in flight, as a grammar may force more that would save a step.
+
+        The longer a grammar has forced nothing, the less likely it is to do so next.
+        """
+        if len(streams) > MOST_STREAMS:
+            return False
+        chance = sum(1 / (4 + m.unforced) for s in streams if s.speculate and s.picker and (m := s.picker.matcher))
+        return chance * min(self._plain, default=1.0) > PAUSE_SECONDS * len(streams)
+
     def start(self, batch: "Batch", submit: Callable[[Step], Callable[[], list[int]]]) -> Drafting:
         """Queues the draft model's steps, each of which leaves its guesses on the device for the next."""
         if not (self._drafter and batch.runs_drafter and batch.streams):
@@ -94,7 +105,7 @@ class Speculator:
         return [(step, submit(step)) for step in self._drafter.steps(list(batch.sampled))]
 
     def resolve(self, batch: "Batch", drafting: Drafting) -> None:
-        """Once the batch has run, puts the draft model's guesses in the place of their seats."""
+        """Waits for the draft model, and puts its guesses in the place of their seats."""
         if not (self._drafter and drafting and drafting[0][0].outputs):
             return
         guesses = {

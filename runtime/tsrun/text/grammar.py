@@ -2,12 +2,10 @@
 
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
-import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
-from numpy.typing import NDArray
 
 from tsrun.errors import RequestError
 from tsrun.text.formats import END_THINK, THINK, CallFormat, Parameters, Thinking
@@ -30,6 +28,7 @@ class Matcher:
     def __init__(self, vocabulary: LLTokenizer, grammar: str, eos_ids: list[int]) -> None:
         self._ends, self._end = [token for token in eos_ids if token < vocabulary.vocab_size], vocabulary.eos_token
         self._matcher = LLMatcher(vocabulary, grammar, log_level=0, limits=LIMITS)
+        self.unforced = 0  # tokens since `forced` last found any
         self._check()
 
     def _check(self) -> None:
@@ -37,14 +36,28 @@ class Matcher:
             cause = " ".join(self._matcher.get_error().split())[:300]
             raise RequestError(f"the schema, regex or tools cannot be enforced: {cause}. Mend or simplify them.")
 
-    def allowed(self) -> NDArray[np.bool_]:
-        mask = np.unpackbits(np.frombuffer(self._matcher.compute_bitmask(), np.uint8), bitorder="little").view(np.bool_)
-        mask[self._ends] = mask[self._end]
-        return mask
+    def _mask(self, matcher: LLMatcher) -> bytes:
+        mask = bytearray(matcher.compute_bitmask())
+        may_end = mask[self._end >> 3] >> (self._end & 7) & 1
+        for token in self._ends:
+            mask[token >> 3] = mask[token >> 3] & ~(1 << (token & 7)) | may_end << (token & 7)
+        return bytes(mask)
+
+    def masks(self, draft: Sequence[int] = ()) -> list[bytes]:
+        """A bit for each token that may come next, and the same after each drafted one while the reply can go on."""
+        masks = [self._mask(self._matcher)]
+        ahead = self._matcher.deep_copy() if draft else self._matcher
+        for token in draft:
+            if token < 0 or token in self._ends or not ahead.try_consume_tokens([token]):
+                break
+            masks.append(self._mask(ahead))
+        return masks
 
     def forced(self) -> list[int]:
         """The tokens that must come next."""
-        return self._matcher.compute_ff_tokens()
+        tokens = self._matcher.compute_ff_tokens()
+        self.unforced *= not tokens
+        return tokens
 
     def allows(self, tokens: list[int]) -> int:
         """How many of the tokens could come next."""
@@ -52,6 +65,7 @@ class Matcher:
 
     def accept(self, token: int) -> None:
         self._matcher.consume_token(self._end if token in self._ends else token)
+        self.unforced += 1
         self._check()
 
 
