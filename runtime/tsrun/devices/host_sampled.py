@@ -28,7 +28,8 @@ class HostSampled(Device):
             step.tokens = [self._feed[~token] if token < 0 else token for token in step.tokens]
         self._logits = self.logits(step)[:, : self.sampled_vocabulary]
         tokens = host_sampler.sample_step(step, self._logits, self._seen)
-        self._feed.update((output.seat, max(token, 0)) for output, token in zip(step.outputs, tokens, strict=True))
+        for index, output in enumerate(step.outputs):
+            self._feed[output.seat] = max(tokens[index], 0)
         return lambda: tokens
 
     def reset_seen(self, seat: int, prompt: list[int], generated: Sequence[int] = ()) -> None:

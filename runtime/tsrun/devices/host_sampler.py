@@ -1,5 +1,6 @@
 """Sampling on the host, for CPU targets. The GPU's sampler draws from the same distribution."""
 
+import math
 import random
 from collections.abc import Iterator
 
@@ -52,7 +53,7 @@ def _points(draw: int) -> Iterator[float]:
 def sample(logits: NDArray[np.float32], how: Sampling, draw: int) -> int:
     """Top-p needs no sorting: a token outside the nucleus is drawn again from those that are likelier."""
     best = int(logits.argmax())  # the first NaN, if there is one
-    if not np.isfinite(logits[best]):
+    if not math.isfinite(logits.item(best)):  # a step leaves the caches cold, and numpy's own test is more code
         return FAILED
     if how.temperature < GREEDY_BELOW:
         return best
@@ -77,12 +78,12 @@ def sample_step(step: Step, logits: NDArray[np.float32], seen: dict[int, NDArray
     """A token for each output. `seen` is by seat. Rows after a wrong drafted token are only checked for NaN."""
     tokens: list[int] = []
     seat, wrong = -1, False
-    for output, row in zip(step.outputs, logits, strict=True):
+    for index, output in enumerate(step.outputs):
         wrong = output.seat == seat and (wrong or step.tokens[output.row] != tokens[-1])
         seat, how = output.seat, GREEDY if wrong else output.sampling
         if how.penalised:
-            penalise(row, seen[seat], how)
-        tokens.append(sample(row, how, output.draw))
+            penalise(logits[index], seen[seat], how)
+        tokens.append(sample(logits[index], how, output.draw))
         if how.penalised and tokens[-1] != FAILED:
             seen[seat][tokens[-1]] += 2
     return tokens
