@@ -2,16 +2,17 @@
 
 import math
 from functools import partial
+from typing import cast
 
 from tscompile.codegen.cpu import rows, tir, vectors
-from tscompile.codegen.cpu.quantized import Matrix
+from tscompile.codegen.cpu.quantized import LEADS, Matrix
 from tscompile.codegen.cpu.rows import Context, VectorTiles
 from tscompile.codegen.cpu.tir import Expr, Memory, index, let
 from tscompile.codegen.cpu.vectors import CACHE_LINE, PACE_BITS, Ahead, Place
 from tscompile.codegen.spec import Chain
 from tscompile.ir.graph import Node
 from tscompile.ir.ops import Linear, expect
-from tscompile.ir.types import ITEM_BYTES, Tensor, Weight, ceil_div
+from tscompile.ir.types import ITEM_BYTES, DType, Tensor, Weight, ceil_div
 from tscompile.passes.memory import rounded_row_words
 
 
@@ -44,21 +45,33 @@ def _epilogue(context: Context, tile: Memory, height: int, first_row: Expr, coun
             tir.first_case(cases)
 
 
-def _ahead(context: Context, panel: Expr, block: Expr, blocks: Expr) -> Ahead:
+def _ahead(context: Context, panel: Expr, block: Expr, blocks: Expr, end: Expr | None) -> Ahead:
     """One block of rows reads just behind its requests. Several share out the next panel, so memory never rests."""
     name, schedule = context.spec.anchor.inputs[1], context.spec.schedule
     codes = context.spec.type(name, Weight).parts[""]
     size, distance = codes.offset(codes.layout.height, 0), schedule.prefetch * 1024 // ITEM_BYTES[codes.dtype]
     if schedule.algorithm == "gemv":
-        return Ahead(context.memory[name], panel * size + distance)
+        return Ahead(context.memory[name], panel * size + distance, limit=None if end is None else let(end * size))
     lead = tir.select(blocks == 1, index(distance), size + tir.divide(block * size, blocks))
     return Ahead(context.memory[name], let(panel * size + lead), let(tir.divide(index(1 << PACE_BITS), blocks)))
 
 
-def multiply(context: Context, left: Place, live: Expr, panel: Expr, block: Expr, blocks: Expr, tile: Memory) -> None:
-    """Fills the tile with the product of one panel of the weight and `live` rows, which are one of its `blocks`."""
+def multiply(
+    context: Context,
+    left: Place,
+    live: Expr,
+    panel: Expr,
+    block: Expr,
+    blocks: Expr,
+    tile: Memory,
+    end: Expr | None = None,
+) -> None:
+    """Fills the tile with the product of one panel of the weight and `live` rows, which are one of its `blocks`.
+
+    A lone row's requests stop at the panel `end`, as what lies past its part would only take bandwidth.
+    """
     name, schedule = context.spec.anchor.inputs[1], context.spec.schedule
-    weight, ahead = context.spec.type(name, Weight), _ahead(context, panel, block, blocks)
+    weight, ahead = context.spec.type(name, Weight), _ahead(context, panel, block, blocks, end)
     height = weight.layout.height
 
     def product(tile_rows: int) -> None:
@@ -75,19 +88,32 @@ def multiply(context: Context, left: Place, live: Expr, panel: Expr, block: Expr
     vectors.by_row_count(live, schedule.m, product)
 
 
+def _request_start(context: Context, row: Expr) -> None:
+    """The start of each array that a part reads, which its own requests come too late for."""
+    spec, name = context.spec, context.spec.anchor.inputs[1]
+
+    def request(memory: Memory, start: Expr, size: int) -> None:
+        with tir.loop(ceil_div(size, CACHE_LINE)) as line:
+            memory.prefetch(start + line * (CACHE_LINE // ITEM_BYTES[cast(DType, memory.dtype)]))
+
+    for vector in spec.prologue.inputs[1:] if spec.prologue else ():
+        request(context.memory[vector], 0, spec.type(vector, Weight).bytes)
+    for suffix, part in reversed(spec.type(name, Weight).parts.items()):
+        size = LEADS[suffix] * ITEM_BYTES[part.dtype] if suffix else spec.schedule.prefetch * 1024
+        request(context.memory[name + suffix], part.offset(row, 0), size)
+
+
 def emit(context: Context) -> None:
     spec, team, schedule = context.spec, context.team, context.spec.schedule
     x_name, name = spec.anchor.inputs[:2]
-    weight, stored = spec.type(name, Weight), context.memory[name]
-    codes, matrix = weight.parts[""], Matrix.named(name, weight, context.memory)
-    height, item = weight.layout.height, ITEM_BYTES[codes.dtype]
-    panel_size, distance = codes.offset(height, 0), schedule.prefetch * 1024 // item
+    weight = spec.type(name, Weight)
+    matrix, height = Matrix.named(name, weight, context.memory), weight.layout.height
 
     count = index(1) if schedule.algorithm == "gemv" else context.memory["count"].integer(0)
     blocks = let((count + schedule.m - 1) // schedule.m)
     start, stop = team.share(blocks * ceil_div(weight.shape[0], height))
-    with team.ahead(), tir.loop(distance * item // CACHE_LINE) as line:
-        stored.prefetch(tir.divide(start, tir.maximum(blocks, 1)) * panel_size + line * (CACHE_LINE // item))
+    with team.ahead():
+        _request_start(context, let(tir.divide(start, tir.maximum(blocks, 1)) * height))
 
     stride = spec.type(x_name, Tensor).stride
     rounds, words = expect(spec.anchor.op, Linear).arithmetic == "int8", rounded_row_words(weight)
@@ -104,9 +130,10 @@ def emit(context: Context) -> None:
             x = Place(Memory.on_stack(words, "f32"), 0, words)
             matrix.round_row(Place(source, 0), x)
         tile = Memory.on_stack(schedule.m * height, "f32")
+        end = stop if rounds else None  # a floating-point product would check it at every turn, and lose by that
         with tir.loop(stop, start) as unit:
             panel, block = let(tir.divide(unit, blocks)), let(tir.remainder(unit, blocks))
             first_row = let(block * schedule.m)
             live = let(tir.minimum(count - first_row, schedule.m))
-            multiply(context, Place(x.memory, first_row * x.stride, x.stride), live, panel, block, blocks, tile)
+            multiply(context, Place(x.memory, first_row * x.stride, x.stride), live, panel, block, blocks, tile, end)
             _epilogue(context, tile, height, first_row, live, panel * height)

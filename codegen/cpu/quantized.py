@@ -15,7 +15,7 @@ from tscompile.targets import Cpu
 
 FP4_OFFSET = 12  # twice an fp4 value is a whole number, and this much more is never negative
 LARGEST_CODE = {"int4": 15, "fp4": 2 * FP4_OFFSET, "int8": 255}
-SCALES_AHEAD = 512  # values by which scales are prefetched
+LEADS = {"_scales": 1024, "_zeros": 1024, "_rows": 64}  # values by which the parts beside the codes are prefetched
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,9 @@ class Matrix:
         """The scales or zeros of `lanes` rows from `row`, for the group that holds `column`."""
         group = 0 if suffix == "_rows" else column // self.format.group
         return vectors.read(self.parts[suffix], self.kind.parts[suffix].offset(row, group), lanes)
+
+    def _request(self, suffix: str, row: Expr, group: Expr) -> None:
+        self.parts[suffix].prefetch(self.kind.parts[suffix].offset(row, group) + LEADS[suffix])
 
     def gather(self, row: Expr, first: Expr, lanes: int) -> Expr:
         format, staged = self.format, Memory.on_stack(lanes, "f32")
@@ -117,9 +120,7 @@ class Matrix:
             for line in range(0, block_bytes, CACHE_LINE):
                 ahead.after(number * block_bytes).request(line)
             if format.group:
-                self.parts["_scales"].prefetch(
-                    self.kind.parts["_scales"].offset(first, column // format.group) + SCALES_AHEAD
-                )
+                self._request("_scales", first, column // format.group)
             about = [left.offset + row * left.stride + padded // 4 + 2 * number for row in range(rows)]
             offsets = [let(tir.reinterpret("int32", left.memory.load(place + 1))) for place in about]
             sums = [
@@ -161,6 +162,8 @@ class Matrix:
     def product(self, target: Cpu, rows: int, left: Place, first: Expr, ahead: Ahead) -> list[Expr]:
         """Like `panel_product`, for the panel from row `first`. `left` holds rounded rows, unless the weight is fp8."""
         multiply = self._float_product if self.format.element == "fp8" else self._integer_product
+        for row in range(0, self.kind.layout.height, CACHE_LINE // 4):
+            self._request("_rows", first + row, 0)
         sums = multiply(target, rows, left, first, ahead)
         scales = self.beside("_rows", first, 0, self.kind.layout.height)
         return [value * scales for value in sums]

@@ -151,13 +151,15 @@ class Ahead:
     memory: Memory
     offset: Expr
     pace: Expr | None = None  # in units of 2 ** -PACE_BITS
+    limit: Expr | None = None  # where the offset stops
 
     def request(self, lead: int) -> None:
         self.memory.prefetch(self.offset + lead)
 
     def after(self, progress: Expr) -> "Ahead":
         covered = progress if self.pace is None else tir.index(progress) * self.pace >> PACE_BITS
-        return replace(self, offset=self.offset + covered)
+        offset = self.offset + covered
+        return replace(self, offset=offset if self.limit is None else let(tir.minimum(offset, self.limit)))
 
 
 def by_row_count(rows: Expr, most: int, body: Callable[[int], None]) -> None:
