@@ -171,12 +171,11 @@ class Engine:
         if not self._in_flight or (flight := self._in_flight[0]).tokens or flight.samples:
             return
         self.speculator.resolve(flight.batch, flight.drafting)
-        guides: list[Guide] = []
-        for sequence, outputs in flight.batch.sampled.items():
-            if isinstance(sequence.picker, DevicePicker) and not sequence.finish_reason:
-                guides += sequence.picker.guides(sequence.draft)
-            else:
-                guides += [Guide()] * len(outputs)
+        sampled, guides = flight.batch.sampled, list[Guide]()
+        pickers = {s: s.picker for s in sampled if isinstance(s.picker, DevicePicker) and not s.finish_reason}
+        DevicePicker.prepare_all(list(pickers.values()))
+        for sequence, outputs in sampled.items():
+            guides += pickers[sequence].guides(sequence.draft) if sequence in pickers else [Guide()] * len(outputs)
         flight.samples = self.device.sample(guides)
 
     def _collect(self, flight: _Flight) -> None:

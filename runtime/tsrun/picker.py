@@ -30,9 +30,23 @@ class Picker:
 class DevicePicker(Picker):
     """Guides the device's sampler."""
 
+    def __init__(self, matcher: "Matcher | None", top: int | None) -> None:
+        super().__init__(matcher, top)
+        self._masks: list[bytearray] = []  # of the outputs in flight
+
+    @staticmethod
+    def prepare_all(pickers: list["DevicePicker"]) -> None:
+        """Makes the masks for their next tokens."""
+        if matchers := {picker: picker.matcher for picker in pickers if picker.matcher}:
+            from tsrun.text.grammar import Matcher
+
+            for picker, mask in zip(matchers, Matcher.next_masks(list(matchers.values())), strict=True):
+                picker._masks = [mask]
+
     def guides(self, draft: list[int]) -> list[Guide]:
         """For the next token, and for the one after each drafted token."""
-        self._masks = self.matcher.masks(draft) if self.matcher else []
+        if self.matcher:
+            self._masks += self.matcher.masks_after(draft)
         return [Guide(mask, self._top) for mask in self._masks + [None] * (1 + len(draft) - len(self._masks))]
 
     def take(self, sample: Logprob) -> None:
@@ -56,7 +70,7 @@ class HostPicker(Picker):
     def prepare(self) -> None:
         """The work for the next token that needs no logits."""
         if self.matcher:
-            bits = np.frombuffer(self.matcher.masks()[0], np.uint8)
+            bits = np.frombuffer(self.matcher.next_masks([self.matcher])[0], np.uint8)
             self._allowed = np.unpackbits(bits, bitorder="little").view(np.bool_)
 
     def pick(self, logits: NDArray[np.float32], draw: int) -> int:

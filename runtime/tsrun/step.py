@@ -47,7 +47,7 @@ def mask_bytes(vocabulary: int) -> int:
 class Guide(NamedTuple):
     """What an output needs besides its sampling settings."""
 
-    mask: bytes | None = None  # a bit for each token, set if it is allowed
+    mask: bytearray | None = None  # a bit for each token, set if it is allowed
     top: int | None = None  # how many of the likeliest tokens to report with its logprob
 
 

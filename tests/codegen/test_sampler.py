@@ -93,17 +93,19 @@ def test_guides_mask_the_draws_and_report_the_models_logprobs(checkpoint, load, 
             device.driver.write(device.addresses["arena"] + offset, values.tobytes())
         return device.sample([guide for _, guide in cases])()
 
-    plain, penalised, masked, drawn, stuck = sample(
+    plain, penalised, masked, drawn, best, stuck = sample(
         [
             (Sampling(), Guide()),
             (lifted, Guide(mask_of(~few), 20)),
             (Sampling(), Guide(mask_of(logits < 0), 0)),
             (Sampling(100.0, top_k=20, top_p=0.9), Guide(mask_of(few), 3)),
+            (Sampling(100.0, top_k=1), Guide(mask_of(few))),
             (Sampling(1.0, top_k=20, top_p=0.9), Guide(mask_of(none))),
         ]
     )
     assert (plain.token_id, penalised.token_id, masked.token_id) == (3, 8000, ranked[(logits >= 0).sum()])
     assert few[drawn.token_id]
+    assert best.token_id == 5
     assert 0 <= stuck.token_id < VOCABULARY
     for found, top in ((penalised, 20), (masked, 0), (drawn, 3)):
         assert found.logprob == pytest.approx(exact[found.token_id], abs=1e-5)

@@ -22,6 +22,7 @@ REQUESTS = [
     {"regex": "[a-z]{2,9}(, and then [0-9]{3}){4}"},
     {"ignore_eos": True} | PENALTIES,
     {"json_schema": {"properties": {"name": {"type": "string", "maxLength": 9}}, "required": ["name"]}},
+    {"regex": "(yes|no)(, (yes|no)){5}", "top_k": 20},
 ]
 TARGETS = ["h100", pytest.param("emulated", marks=pytest.mark.slow)]
 
@@ -129,7 +130,7 @@ def test_ranks_take_guides(folder, load):
 def test_an_empty_mask_fails_only_its_own_request(folder, load, target):
     model = load(folder, target, max_context=64)
     stuck, other = (model.request([1], {"regex": "(?s:.*)", "max_tokens": 2, "top_k": 2}).sequence for _ in range(2))
-    stuck.picker.matcher.masks = lambda draft: [bytes(64)]
+    stuck.picker.matcher._with_ends = lambda bits: bytearray(len(bits))
     for sequence in (stuck, other):
         model.engine.add(sequence)
     with pytest.raises(tsrun.RequestError, match="the grammar allows none"):

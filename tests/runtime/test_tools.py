@@ -204,8 +204,25 @@ def test_an_object_gets_other_properties_only_if_its_schema_asks():
         matcher = family.intake.reply(QUESTION, {"json_schema": schema | extra}).sequence.picker.matcher
         for token in family.tokenizer.encode('{"a": 1', add_special_tokens=False):
             matcher.accept(token)
-        bits = np.unpackbits(np.frombuffer(matcher.masks()[0], np.uint8), bitorder="little")
+        bits = np.unpackbits(np.frombuffer(matcher.next_masks([matcher])[0], np.uint8), bitorder="little")
         assert family.tokenizer.decode(np.flatnonzero(bits).tolist()) == allowed
+
+
+def test_masks_are_the_same_in_parallel_or_ahead_of_a_draft():
+    family = Family("Qwen2.5-0.5B-Instruct/chat_template")
+    tokens = family.tokenizer.encode("ab12", add_special_tokens=False)
+    matchers = [family.intake.reply(QUESTION, {"regex": "a[b-d][0-9]{2}"}).sequence.picker.matcher for _ in range(6)]
+    for count, matcher in enumerate(matchers[:5]):
+        for token in tokens[:count]:
+            matcher.accept(token)
+    with pytest.raises(tsrun.RequestError):
+        matchers[5].accept(tokens[1])
+    first = matchers[0]
+    ahead = list(first.masks_after([*tokens, 256, 0]))
+    alone = [first.next_masks([matcher])[0] for matcher in matchers]
+    assert [int.from_bytes(mask).bit_count() for mask in alone[:5]] == [1, 3, 10, 10, 1]
+    assert first.next_masks(matchers) == alone
+    assert ahead == alone[1:5] == [*first.masks_after([*tokens[:2], tokens[0], tokens[2]]), *ahead[2:]]
 
 
 def test_markers_in_tools_and_their_results_stay_text():

@@ -2,11 +2,14 @@
 
 import json
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator
+from functools import cache
 from typing import Any
 
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from llguidance import LLExecutor, LLMatcher, LLParserLimits, LLTokenizer
+from llguidance.numpy import allocate_token_bitmask, fill_next_token_bitmask_par
 
+from tsrun.devices.quota import default_threads
 from tsrun.errors import RequestError
 from tsrun.text.formats import END_THINK, THINK, CallFormat, Parameters, Thinking
 from tsrun.text.tokenizer import Tokenizer
@@ -20,6 +23,12 @@ PLAIN_OBJECT = {
     *("title", "description", "$schema", "$defs", "definitions"),
 }
 LIMITS = LLParserLimits(verbose_errors=False)  # verbose ones quote the reply
+LEAST_IN_PARALLEL, MOST_THREADS = 4, 8
+
+
+@cache
+def _threads() -> LLExecutor:
+    return LLExecutor(min(MOST_THREADS, default_threads()))
 
 
 class Matcher:
@@ -28,6 +37,7 @@ class Matcher:
     def __init__(self, vocabulary: LLTokenizer, grammar: str, eos_ids: list[int]) -> None:
         self._ends, self._end = [token for token in eos_ids if token < vocabulary.vocab_size], vocabulary.eos_token
         self._matcher = LLMatcher(vocabulary, grammar, log_level=0, limits=LIMITS)
+        self._size = vocabulary.vocab_size
         self.unforced = 0  # tokens since `forced` last found any
         self._check()
 
@@ -36,22 +46,29 @@ class Matcher:
             cause = " ".join(self._matcher.get_error().split())[:300]
             raise RequestError(f"the schema, regex or tools cannot be enforced: {cause}. Mend or simplify them.")
 
-    def _mask(self, matcher: LLMatcher) -> bytes:
-        mask = bytearray(matcher.compute_bitmask())
+    def _with_ends(self, bits: bytes | memoryview) -> bytearray:
+        mask = bytearray(bits)
         may_end = mask[self._end >> 3] >> (self._end & 7) & 1
         for token in self._ends:
             mask[token >> 3] = mask[token >> 3] & ~(1 << (token & 7)) | may_end << (token & 7)
-        return bytes(mask)
+        return mask
 
-    def masks(self, draft: Sequence[int] = ()) -> list[bytes]:
-        """A bit for each token that may come next, and the same after each drafted one while the reply can go on."""
-        masks = [self._mask(self._matcher)]
+    @staticmethod
+    def next_masks(matchers: list["Matcher"]) -> list[bytearray]:
+        """For each, a bit for every token that may come next. One mask can take a millisecond."""
+        if len(matchers) < LEAST_IN_PARALLEL:
+            return [each._with_ends(each._matcher.compute_bitmask()) for each in matchers]
+        rows = allocate_token_bitmask(len(matchers), matchers[0]._size)
+        fill_next_token_bitmask_par(_threads(), [(each._matcher, row) for row, each in enumerate(matchers)], rows)
+        return [each._with_ends(row.data) for each, row in zip(matchers, rows, strict=True)]
+
+    def masks_after(self, draft: list[int]) -> Iterator[bytearray]:
+        """One after each drafted token, for as long as the reply could go on."""
         ahead = self._matcher.deep_copy() if draft else self._matcher
         for token in draft:
             if token < 0 or token in self._ends or not ahead.try_consume_tokens([token]):
-                break
-            masks.append(self._mask(ahead))
-        return masks
+                return
+            yield self._with_ends(ahead.compute_bitmask())
 
     def forced(self) -> list[int]:
         """The tokens that must come next."""
