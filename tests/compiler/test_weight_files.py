@@ -13,6 +13,7 @@ from checkpoints import assert_matches, edit_tensors, edited, last_logits
 from safetensors.torch import load_file, save_file
 
 from tscompile import BuildError
+from tscompile.checkpoint.legacy import load_legacy
 
 IDS = tiny.tokens(9)
 POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 12\n"
@@ -61,15 +62,26 @@ def test_pickled_shards(state, is_right, tmp_path, zipped):
     assert is_right(tmp_path)
 
 
-def test_a_pickle_cannot_run_code(state, tmp_path):
+@pytest.mark.parametrize("zipped", [True, False])
+def test_a_pickle_cannot_run_code(state, tmp_path, zipped):
     class Folder:
         def __reduce__(self):
             return os.mkdir, (str(tmp_path / "made"),)
 
-    torch.save(state | {"extra": Folder()}, tmp_path / "pytorch_model.bin")
+    torch.save(state | {"extra": Folder()}, tmp_path / "pytorch_model.bin", _use_new_zipfile_serialization=zipped)
     with pytest.raises(BuildError, match=r"pytorch_model.bin holds more than tensors.*mkdir"):
         last_logits(tmp_path, IDS)
     assert not (tmp_path / "made").exists()
+
+
+def test_the_legacy_format_gives_shared_and_strided_tensors_and_none_past_their_storage(tmp_path):
+    base, path = torch.arange(77.0), tmp_path / "model.bin"
+    tensors = {"all": base, "part": base[7:].view(7, 10).T, "none": torch.zeros(0), "bf16": base[:9].bfloat16()}
+    torch.save(tensors, path, _use_new_zipfile_serialization=False)
+    torch.testing.assert_close(load_legacy(path), tensors, rtol=0, atol=0)
+    path.write_bytes(path.read_bytes().replace(b"KM\x85", b"K\xff\x85", 1))  # the shape (77,)
+    with pytest.raises(RuntimeError):
+        load_legacy(path)
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 
 from tscompile.checkpoint.files import brief, damaged, whole
+from tscompile.checkpoint.legacy import load_legacy
 from tscompile.checkpoint.tensors import Header, TensorFiles
 from tscompile.errors import CheckpointError
 
@@ -24,10 +25,10 @@ SAVE_AGAIN = "Where you trust the file, load it and save only the model's state_
 
 
 def _unpickle(path: Path) -> object:
-    mapped = zipfile.is_zipfile(whole(path))
+    zipped = zipfile.is_zipfile(whole(path))
     try:
         with warnings.catch_warnings(action="ignore"):
-            return torch.load(path, map_location="cpu", weights_only=True, mmap=mapped)
+            return torch.load(path, map_location="cpu", weights_only=True, mmap=True) if zipped else load_legacy(path)
     except Exception as error:  # damage surfaces as nearly any exception
         if isinstance(error, pickle.UnpicklingError) and (code := re.search(r"GLOBAL (\S+)", str(error))):
             raise CheckpointError(
