@@ -7,11 +7,11 @@ os.environ["TRITON_INTERPRET"] = "1"  # before anything imports Triton; kernels 
 import pytest
 import tiny
 import torch
-from huggingface_hub import snapshot_download
 from stand_ins import without_machine_code
 
 import tscompile
 import tsrun
+from tscompile.checkpoint.source import locate
 from tscompile.targets import TARGETS, Cpu
 from tscompile.verify import load_emulated
 from tsrun.devices import cpu_shortfall
@@ -72,7 +72,7 @@ def load(artifact, request, monkeypatch, tmp_path):
 
 @pytest.fixture(scope="session")
 def hub():
-    return cache(lambda name: snapshot_download(name, allow_patterns=["*.json", "model.safetensors"]))
+    return cache(lambda name: str(locate(name).folder))
 
 
 @pytest.fixture(scope="session")

@@ -76,6 +76,7 @@ def test_a_mirror_with_a_token_a_revision_and_then_no_network(published, tmp_pat
     with ThreadingHTTPServer(("127.0.0.1", 0), Mirror) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         environment = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_TOKEN": "made-up"}
+        environment["HF_HUB_ETAG_TIMEOUT"] = "1500000000"
         environment |= {"HF_HOME": str(tmp_path / "home"), "HF_HUB_CACHE": str(tmp_path / "cache")}
         result = subprocess.run([sys.executable, "-c", LOCATE], env=os.environ | environment, capture_output=True)
         server.shutdown()

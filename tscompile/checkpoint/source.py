@@ -66,8 +66,10 @@ class Location:
 
 
 def _from_hugging_face(repository: str, revision: str | None, patterns: list[str]) -> str:
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import constants, snapshot_download
 
+    # Behind a caching mirror this is often set to years, which overflows in the client's `poll`.
+    constants.HF_HUB_ETAG_TIMEOUT = min(constants.HF_HUB_ETAG_TIMEOUT, 24 * 3600)
     try:
         return str(snapshot_download(repository, revision=revision, allow_patterns=patterns))
     except Exception as error:  # the client raises the errors of several libraries
