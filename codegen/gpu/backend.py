@@ -1,6 +1,8 @@
 """Lowers a GPU target's buckets to launches, and compiles their kernels side by side."""
 
+import atexit
 import json
+import os
 from bisect import bisect
 from collections import defaultdict
 from collections.abc import Iterable
@@ -25,6 +27,11 @@ from tscompile.targets import Gpu
 from tsrun.schema import Argument, Bucket, KernelEntry, Launch, Requirements, SumEntry
 
 
+def _skip_teardown() -> None:
+    """In a worker. After a Gluon kernel, Triton's bindings would print a page about their own leaks at exit."""
+    atexit.register(os._exit, 0)
+
+
 def compile_programs(wanted: Iterable[Program], target: Gpu, progress: Progress) -> dict[str, bytes]:
     """What `compiler.compile_kernel` gives for each program, by symbol."""
     context = (version("triton"), Path(compiler.__file__).read_bytes())
@@ -34,7 +41,8 @@ def compile_programs(wanted: Iterable[Program], target: Gpu, progress: Progress)
     results = {symbol: entry for symbol, key in keys.items() if (entry := cache.fetch(key))}
     if missing := [symbol for symbol in jobs if symbol not in results]:
         # Always in other processes: this one may have Triton set up as an interpreter.
-        workers = joblib.Parallel(max(2, min(len(missing), joblib.cpu_count())), return_as="generator", batch_size=1)
+        count = max(2, min(len(missing), joblib.cpu_count()))
+        workers = joblib.Parallel(count, return_as="generator", batch_size=1, initializer=_skip_teardown)
         compiled = workers(joblib.delayed(compiler.compile_kernel)(*jobs[symbol]) for symbol in missing)
         for symbol, entry in zip(missing, compiled, strict=True):
             results[symbol] = cache.store(keys[symbol], entry)

@@ -6,6 +6,7 @@ import os
 import re
 import subprocess
 import tempfile
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -61,12 +62,15 @@ def _source(function: Any, signature: dict[str, str], attributes: Any) -> Any:
 
 def compile_kernel(name: str, source: str, signature: dict[str, str], warps: int, stages: int, chip: Chip) -> bytes:
     """One line of JSON with what a launch must know, then the code."""
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
         # Line information would put this folder's path into the code.
         os.environ.update(TRITON_INTERPRET="0", TRITON_CACHE_DIR=folder, TRITON_DISABLE_LINE_INFO="1")
         import triton
         from triton.backends.compiler import GPUTarget
 
+        if chip.architecture == 90:  # Triton would assemble with CUDA 13, whose code drivers before 580 refuse
+            stack.enter_context(triton.knobs.nvidia.scope())
+            triton.knobs.nvidia.ptxas_blackwell = triton.knobs.nvidia.ptxas.path
         aligned = {
             (index,): [["tt.divisibility", 16]]
             for index, (parameter, kind) in enumerate(signature.items())
@@ -78,6 +82,7 @@ def compile_kernel(name: str, source: str, signature: dict[str, str], warps: int
             options={
                 "num_warps": max(1, 32 * warps // chip.lanes),
                 "num_stages": stages,
+                "enable_fp_fusion": True,
                 "supported_fp8_dtypes": ("fp8e4nv", "fp8e4b8"),  # as storage: the primitives know who can convert them
             },
         )

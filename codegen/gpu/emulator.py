@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from tscompile.codegen.gpu import interpreter
 from tscompile.codegen.gpu.compiler import load_function
 from tscompile.errors import BuildError
 from tsrun.artifact import Artifact
@@ -46,6 +47,7 @@ class EmulatedDriver:
         if "triton" in sys.modules and os.environ.get("TRITON_INTERPRET") != "1":
             raise BuildError("Triton is already imported for a GPU. Set TRITON_INTERPRET=1 before importing it.")
         os.environ["TRITON_INTERPRET"] = "1"
+        interpreter.adapt()
         self._memory: list[mmap.mmap] = []
         self._functions: dict[str, Any] = {}
         self._folder = tempfile.TemporaryDirectory()

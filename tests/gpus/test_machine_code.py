@@ -75,7 +75,7 @@ def listing(code, folder):
     ("name", "product"),
     [
         pytest.param(name, product, marks=[] if f"{name} {product}" in quick else pytest.mark.slow)
-        for quick in [("b200 bf16", "b200 mxfp4", "mi350 bf16", "mi350 mxfp4", "mi300 fp8", "hygon-z100 int8")]
+        for quick in ["b200 bf16, b200 mxfp4, h20 fp8, mi350 bf16, mi350 mxfp4, mi300 fp8, hygon-z100 int8"]
         for name in INSTRUCTIONS
         for product in INSTRUCTIONS[name]
     ],
@@ -89,6 +89,8 @@ def test_products_use_the_chips_own_instructions(tmp_path, name, product):
     assert re.search(INSTRUCTIONS[name][product], text)
     assert about["shared"] <= compilation.target.shared_bytes
     assert about["spilled"] == 0 and not re.search(r"\bSTL\b|scratch_store|buffer_store.*s\[0:3\]", text)
+    assert product != "int8" or re.search(r"FFMA|v_(pk_)?fma", text)
+    assert name == "b200" or about.get("driver", 0) <= 12000
     assert ("ACQBULK" in text) == ("dependent_launch" in compilation.target.features)
     if "UTCATOMSWS" in text:  # or the next kernel could take the tensor memory, and wait for this one for ever
         assert text.index("UTCATOMSWS") < text.index("PREEXIT")
