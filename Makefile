@@ -1,7 +1,7 @@
 VENV ?= .venv
 BIN := $(VENV)/bin
 # Tests and the demo run on this release. Where only its CPU build is at hand, that is enough.
-TORCH ?= torch==2.13.0
+TORCH ?= torch==2.16.0
 
 .PHONY: setup demo test test-all lint
 

@@ -2,14 +2,11 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TypeVar
 
 from tscompile.ir.graph import INPUTS, Graph, Kernel, MemoryPlan, Node
 from tscompile.ir.ops import Norm, Product, Unzip, expect
 from tscompile.ir.schedule import Schedule
 from tscompile.ir.types import Rows, Tensor, Type
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -54,7 +51,7 @@ class Spec:
     def types(self) -> dict[str, Type]:
         return dict(self.values)
 
-    def type(self, name: str, kind: type[T]) -> T:
+    def type[T](self, name: str, kind: type[T]) -> T:
         return expect(self.types[name], kind)
 
     @property

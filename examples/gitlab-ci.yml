@@ -1,7 +1,7 @@
 # A .gitlab-ci.yml for a repository that has tscompile.toml, its lock file, and tscompile as a submodule.
 build:
   stage: build
-  image: python:3.12
+  image: python:3.14
   variables:
     GIT_SUBMODULE_STRATEGY: normal
     TSCOMPILE_CACHE: $CI_PROJECT_DIR/.cache/tscompile

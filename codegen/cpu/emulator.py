@@ -25,7 +25,7 @@ from tscompile.ir.types import round_up
 from tscompile.targets import Cpu, every
 from tsrun.artifact import Artifact
 from tsrun.devices import cpu_shortfall
-from tsrun.devices.cpu import Cores, CpuDevice
+from tsrun.devices.cpu import Cores, CpuDevice, memory_file
 from tsrun.devices.quota import default_threads
 from tsrun.errors import HardwareError
 from tsrun.schema import TargetEntry
@@ -42,7 +42,7 @@ def _symbols(file: ELFFile) -> dict[str, int]:
 class EmulatedCores(Cores):
     def __init__(self, qemu: str, target: Cpu, artifact: Artifact, code: str) -> None:
         library, program = ELFFile(io.BytesIO(artifact.read(code))), guest.program(target.requires["machine"])
-        self._folder, self._memory = tempfile.TemporaryDirectory(), io.FileIO(os.memfd_create("guest"), "r+")
+        self._folder, self._memory = tempfile.TemporaryDirectory(), io.FileIO(memory_file("guest"), "r+")
         path, self._log = Path(self._folder.name, "guest"), Path(self._folder.name, "log")
         path.write_bytes(program)
         path.chmod(0o700)

@@ -3,12 +3,11 @@
 import json
 from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn
 
 from tscompile.checkpoint.files import whole
 from tscompile.errors import CheckpointError
 
-T = TypeVar("T")
 LARGEST = 2**31 - 1
 
 
@@ -63,7 +62,7 @@ class Config:
             self.refuse(name, "it must be true or false")
         return bool(value)
 
-    def choice(self, name: str, choices: Mapping[str, T], default: str | None = None) -> T:
+    def choice[T](self, name: str, choices: Mapping[str, T], default: str | None = None) -> T:
         value = self.get(name, default)
         if not isinstance(value, str) or value not in choices:
             self.refuse(name, f"tscompile implements {', '.join(choices)}")

@@ -4,15 +4,12 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import TypeVar
 
 from tscompile.ir.constants import Constant
 from tscompile.ir.ops import Anchor, Op, expect
 from tscompile.ir.parallel import Placement
 from tscompile.ir.schedule import Schedule
 from tscompile.ir.types import Hidden, Index, Tensor, Type, Weight
-
-T = TypeVar("T")
 
 # Named after the fields of a step.
 INPUTS = {
@@ -76,7 +73,7 @@ class Graph:
     memory: MemoryPlan | None = None
     placements: dict[str, Placement] = field(default_factory=dict)  # of the values that are not whole on every rank
 
-    def type(self, name: str, kind: type[T]) -> T:
+    def type[T](self, name: str, kind: type[T]) -> T:
         return expect(self.types[name], kind)
 
     def leaves(self) -> Iterator[Node]:

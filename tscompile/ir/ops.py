@@ -1,11 +1,10 @@
 """The operations and their shape rules. `reference.py` gives each one's meaning."""
 
 from dataclasses import dataclass, field, fields, replace
-from typing import Literal, TypeVar
+from typing import Literal
 
 from tscompile.ir.types import Cache, Index, Tensor, Type, Weight
 
-T = TypeVar("T")
 BANK_ALIGNMENT = 32  # of both sides of a banked matrix, so that no tile or row of codes spans two
 
 
@@ -18,7 +17,7 @@ def require(condition: bool, rule: str) -> None:
         raise InvalidGraph(rule)
 
 
-def expect(value: object, kind: type[T]) -> T:
+def expect[T](value: object, kind: type[T]) -> T:
     if not isinstance(value, kind):
         raise InvalidGraph(f"expected a {kind.__name__}, not {value}")
     return value

@@ -5,7 +5,7 @@ What does depend on the tokens is a view of a value of the IR, or a formula that
 """
 
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import onnx_ir
@@ -13,7 +13,6 @@ from numpy.typing import NDArray
 
 from tscompile.onnx.matrices import Matrix
 
-T = TypeVar("T")
 Array = NDArray[Any]
 
 
@@ -138,10 +137,10 @@ class Call:
     inputs: list[Value | None]
     _read: set[str] = field(default_factory=set)
 
-    def optional(self, index: int, kind: type[T]) -> T | None:
+    def optional[T](self, index: int, kind: type[T]) -> T | None:
         return None if index >= len(self.inputs) or self.inputs[index] is None else self.operand(index, kind)
 
-    def operand(self, index: int, kind: type[T]) -> T:
+    def operand[T](self, index: int, kind: type[T]) -> T:
         if not isinstance(value := self.inputs[index], kind):
             raise Unraisable(f"its input {index} is not of a kind that tscompile implements there")
         return value

@@ -17,7 +17,7 @@ from tscompile.packaging.pins import PINS
 
 log = logging.getLogger("tscompile")
 
-VERSION = "3.13"
+VERSION = "3.14"
 PYTHON, LIBRARY = f"bin/python{VERSION}", f"lib/python{VERSION}"
 ARGUMENTS = ("-I", "-X", "utf8", "-m", "tsrun.packaged")  # -I: nothing of the host's Python can get in
 GLIBC = 28  # the newest 2.x that a wheel may need
@@ -35,7 +35,10 @@ CONTENT = {
 }
 UNUSED = (
     *("config-*", "curses", "ensurepip", "idlelib", "pydoc_data", "sqlite3", "test", "tkinter", "turtle*", "venv"),
-    *(f"lib-dynload/{name}*" for name in ("_bz2", "_curses", "_lzma", "_sqlite", "_test", "_tk", "_uuid", "*xx")),
+    *(
+        f"lib-dynload/{name}*"
+        for name in ("_bz2", "_curses", "_lzma", "_sqlite", "_test", "_tk", "_uuid", "_zstd", "*xx")
+    ),
     *(f"site-packages/{name}" for name in ("bin", "numpy/f2py", "numpy/_core/include", "*/RECORD", "**/tests")),
     *("**/__pycache__", "**/*.pyi", "**/*.a"),
 )

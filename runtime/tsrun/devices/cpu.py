@@ -28,14 +28,19 @@ MFD_CLOEXEC = 1
 _libraries: dict[str, ctypes.CDLL] = {}
 
 
+def memory_file(name: str) -> int:
+    """`os.memfd_create`, which a Python built for old C libraries lacks, such as conda-forge's."""
+    descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), MFD_CLOEXEC)
+    if descriptor < 0:
+        raise OSError(f"cannot make a file in memory for {name}: {os.strerror(ctypes.get_errno())}")
+    return descriptor
+
+
 def _load_library(artifact: Artifact, member: str) -> ctypes.CDLL:
     """Loads code from memory, once a process. The descriptor stays open, as the loader knows a library by its path."""
     code, digest = artifact.read(member), artifact.manifest["sha256"][member]
     if digest not in _libraries:
-        # The Python of conda-forge, which packages hold, has no os.memfd_create.
-        if (descriptor := ctypes.CDLL(None, use_errno=True).memfd_create(b"tsrun-kernels", MFD_CLOEXEC)) < 0:
-            raise OSError(f"cannot load the kernels: {os.strerror(ctypes.get_errno())}")
-        with open(descriptor, "wb", closefd=False) as file:
+        with open(memory_file("tsrun-kernels"), "wb", closefd=False) as file:
             file.write(code)
             file.flush()
             _libraries[digest] = ctypes.CDLL(f"/proc/self/fd/{file.fileno()}")

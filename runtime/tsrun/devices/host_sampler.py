@@ -24,7 +24,7 @@ def penalise(logits: NDArray[np.float32], seen: NDArray[np.int32], how: Sampling
 
 def leaders(logits: NDArray[np.float32], count: int) -> NDArray[np.intp]:
     """The ids of the `count` greatest, and of any that tie with the last of them."""
-    bound = -np.inf
+    bound = np.float32(-np.inf)
     if 2 * count <= LANES <= len(logits):  # the best of as many lanes are a bound that few tokens reach
         bound = np.partition(logits[: len(logits) // LANES * LANES].reshape(-1, LANES).max(0), -count)[-count]
     ids = np.flatnonzero(logits >= bound)
