@@ -44,7 +44,7 @@ def test_two_ranks_in_turn_on_an_h100(checkpoint, artifact, load, tmp_path, name
 def test_nccl_with_one_rank(checkpoint, load, tmp_path, monkeypatch, name, quant):
     one, alone = load(checkpoint(name), "h100", **options(quant, 256)), Parallel()
     alone.ranks = 1  # which `--tp 1` is not: this keeps the collectives
-    monkeypatch.setattr("tscompile.driver.Parallel", lambda *_: alone)
+    monkeypatch.setattr("tscompile.planning.Parallel", lambda *_: alone)
     path = tscompile.build(checkpoint(name), tmp_path / "model.tsa", targets=["h100"], **options(quant, 256))
     with tsrun.load(path) as many:
         assert all(bucket["sums"] for bucket in many.engine.device.plan["buckets"])
