@@ -30,13 +30,13 @@ class _Reader(Unpickler):
         if view or dtype != kind.dtype:
             raise ValueError("a storage is a view of another")
         data.numpy()  # which fixes its size, so that a tensor cannot reach past the bytes that are read
-        return TypedStorage(wrap_storage=data.untyped_storage(), dtype=dtype, _internal=True)
+        return TypedStorage(wrap_storage=data.untyped_storage(), dtype=dtype, _internal=True)  # type: ignore[no-untyped-call]
 
 
 def load_legacy(path: Path) -> object:
     """With torch's weights-only unpickler. Damage raises nearly any exception."""
     with path.open("rb") as file:
-        reader = _Reader(file, path.stat().st_size)
+        reader: Any = _Reader(file, path.stat().st_size)
         if reader.load() != MAGIC_NUMBER:
             raise ValueError("it is not from torch.save")
         _, _, content, keys = (reader.load() for _ in range(4))
