@@ -20,10 +20,14 @@ from tscompile.writer import ArtifactWriter
 from tsrun.artifact import Artifact
 
 PAUSED_BUILD = """
-import sys
+import select, sys
 from tscompile import cli, writer
-finish = writer.ArtifactWriter.finish
-writer.ArtifactWriter.finish = lambda *arguments: (print(flush=True), input(), finish(*arguments))
+def finish(*arguments, original=writer.ArtifactWriter.finish):
+    print(flush=True)
+    while not select.select([sys.stdin], [], [], 0.05)[0]:  # a signal just ahead of a blocking read would not end it
+        pass
+    original(*arguments)
+writer.ArtifactWriter.finish = finish
 cli.main()
 """
 
