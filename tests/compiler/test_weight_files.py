@@ -74,6 +74,14 @@ def test_a_pickle_cannot_run_code(state, tmp_path, zipped):
     assert not (tmp_path / "made").exists()
 
 
+@pytest.mark.filterwarnings("ignore:.*pickle.protocol")
+@pytest.mark.parametrize("zipped", [True, False])
+def test_a_pickle_protocol_that_is_refused_gets_the_remedy(state, tmp_path, zipped):
+    torch.save(state, tmp_path / "pytorch_model.bin", pickle_protocol=4, _use_new_zipfile_serialization=zipped)
+    with pytest.raises(BuildError, match=r"is not plain tensors.*state_dict"):
+        last_logits(tmp_path, IDS)
+
+
 def test_the_legacy_format_gives_shared_and_strided_tensors_and_none_past_their_storage(tmp_path):
     base, path = torch.arange(77.0), tmp_path / "model.bin"
     tensors = {"all": base, "part": base[7:].view(7, 10).T, "none": torch.zeros(0), "bf16": base[:9].bfloat16()}

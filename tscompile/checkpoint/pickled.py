@@ -30,12 +30,13 @@ def _unpickle(path: Path) -> object:
         with warnings.catch_warnings(action="ignore"):
             return torch.load(path, map_location="cpu", weights_only=True, mmap=True) if zipped else load_legacy(path)
     except Exception as error:  # damage surfaces as nearly any exception
-        if isinstance(error, pickle.UnpicklingError) and (code := re.search(r"GLOBAL (\S+)", str(error))):
+        refused = isinstance(error, pickle.UnpicklingError)
+        if refused and (code := re.search(r"GLOBAL (\S+)", str(error))):
             raise CheckpointError(
                 f"{path} holds more than tensors: loading it would run {code[1]}, and a checkpoint's code is never "
                 f"run. {SAVE_AGAIN}"
             ) from None
-        if "weights_only" in str(error):  # torch's own message advises an unsafe retry
+        if refused or "weights_only" in str(error):  # torch's own message advises an unsafe retry
             raise CheckpointError(
                 f"{path} is damaged, or is not plain tensors from torch.save. Download it again. {SAVE_AGAIN}"
             ) from None
