@@ -28,6 +28,13 @@ INSTRUCTIONS = {
     "mi300": {"bf16": r"v_mfma_\w+_bf16", "fp8": r"v_mfma_\w+_fp8_fp8", "int8": "v_dot4"},
     "hygon-z100": {"bf16": "v_fmac?_f32", "int8": "v_dot4"},
 }
+QUICK = {
+    "b200": ("bf16", "mxfp4"),
+    "h20": ("fp8",),
+    "mi350": ("bf16", "mxfp4"),
+    "mi300": ("fp8",),
+    "hygon-z100": ("int8",),
+}
 LLAMA = {"model_type": "llama", "num_hidden_layers": 2, "intermediate_size": 14336, "num_key_value_heads": 8}
 SHAPES = {  # the other settings default to those of a published model
     "llama": LLAMA,
@@ -74,8 +81,7 @@ def listing(code, folder):
 @pytest.mark.parametrize(
     ("name", "product"),
     [
-        pytest.param(name, product, marks=[] if f"{name} {product}" in quick else pytest.mark.slow)
-        for quick in ["b200 bf16, b200 mxfp4, h20 fp8, mi350 bf16, mi350 mxfp4, mi300 fp8, hygon-z100 int8"]
+        pytest.param(name, product, marks=[] if product in QUICK.get(name, ()) else pytest.mark.slow)
         for name in INSTRUCTIONS
         for product in INSTRUCTIONS[name]
     ],
