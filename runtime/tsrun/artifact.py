@@ -6,6 +6,7 @@ import mmap
 import os
 import struct
 import zipfile
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, cast, get_args, get_origin, is_typeddict
 
@@ -103,7 +104,9 @@ class Artifact:
     def read(self, member: str) -> bytes:
         """A member's bytes, checked against the manifest's hash."""
         offset, size = self.span(member)
-        data = self.mapping[offset : offset + size]
+        data, lead = self.mapping[offset : offset + size], offset % mmap.PAGESIZE
+        with suppress(OSError):  # only the copy need stay resident, but locked pages cannot be dropped
+            self.mapping.madvise(mmap.MADV_DONTNEED, offset - lead, size + lead)
         self._check_hash(member, data)
         return data
 
