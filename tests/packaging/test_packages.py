@@ -31,7 +31,7 @@ TINY = ROOT / "tests/fixtures/format-1/avx2.tsa"
 EXPECTED = json.loads(TINY.with_name("expected.json").read_bytes())
 ASK = ["generate", EXPECTED["messages"][0]["content"], "--max-tokens=8", "--temperature=0"]
 REPLY = EXPECTED["avx2"]["text"] + "\n"
-SHELL_TOOLS = ("sh", "head", "mkdir", "mktemp", "mv", "rm", "tail", "tar", "uname", "wc")
+SHELL_TOOLS = ("sh", "dd", "mkdir", "mktemp", "mv", "rm", "tar", "uname", "wc")
 
 
 def sandbox(root, *options):

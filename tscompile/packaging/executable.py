@@ -18,7 +18,8 @@ if [ ! -x "$cache/{name}/{python}" ]; then
     trap 'rm -rf "$draft"' EXIT
     trap 'exit 130' HUP INT TERM
     [ "$(wc -c <"$0")" -ge {total} ] || fail "$0 is truncated. Copy it again."
-    head -c {end} <"$0" | tail -c +{start} | tar -xof - -C "$draft" || fail "cannot unpack into $cache. $remedy"
+    dd bs={block} skip=1 count={blocks} <"$0" 2>/dev/null | tar -xof - -C "$draft" ||
+        fail "cannot unpack into $cache. $remedy"
     mv "$draft/tsrun" "$draft/{name}"
     mv "$draft/{name}" "$cache" 2>/dev/null  # fails if another start was quicker
     rm -rf "$draft"
@@ -38,8 +39,8 @@ def write(file: IO[bytes], artifact: Artifact, machine: str) -> None:
         python=runtime.PYTHON,
         arguments=" ".join(runtime.ARGUMENTS),
         megabytes=len(archive) // 10**7 * 10 + 20,
-        start=MEMBER_ALIGNMENT + 1,
-        end=MEMBER_ALIGNMENT + len(archive),
+        block=MEMBER_ALIGNMENT,
+        blocks=(len(archive) + len(padding)) // MEMBER_ALIGNMENT,
         total=MEMBER_ALIGNMENT + len(archive) + len(padding) + artifact.size,
     )
     file.writelines([(SIGNATURE + script.encode()).ljust(MEMBER_ALIGNMENT, b"\n"), archive, padding, artifact.mapping])
