@@ -134,16 +134,29 @@ class PageWalk(ABC):
             self.sums.store(0, sums.value)
             self._store(head * self.cache.head_dim, 0, total.value, head // self.group)
 
+    def _tile_size(self, head: Expr) -> Expr:
+        """A run's tiles are alike. For a lone one, the heads that do not come round to every thread get more tiles."""
+        if self.tile_tokens == 1:
+            return index(1)
+        heads, parts, tokens = self.cache.heads, self.context.team.parts, let(tir.maximum(self._sequence_tokens, 1))
+        spare, alone = let(tir.remainder(heads, parts)), self.context.memory["count"].integer(0) == 1
+        tiles = Variable((tokens + self.tile_tokens - 1) // self.tile_tokens)
+        with tir.when(alone), tir.when(head >= heads - spare):
+            tiles.set(tir.maximum(tiles.value, tir.divide(parts, spare)))
+        return let(tir.divide(tokens + tiles.value - 1, tiles.value))
+
     def _tiles(self, splits: Expr) -> None:
         """They are dealt out in turn, since later tiles of a prompt cost more."""
-        team, heads, dealt = self.context.team, self.cache.heads, Variable(index(0))
+        team, dealt = self.context.team, Variable(index(0))
         with runs(self.context) as run:
             self._sequence_tokens = let(run.end - run.start)
-            tiles = let((self._sequence_tokens + self.tile_tokens - 1) // self.tile_tokens)
-            with tir.loop(heads) as head, tir.loop(tiles) as tile, tir.loop(splits) as split, team.in_turn(dealt):
-                position = let(run.start + tile * self.tile_tokens)
-                tokens = let(tir.minimum(run.end - position, self.tile_tokens))
-                self._tile(run.row(position), position, tokens, run.pages, head, split, splits)
+            with tir.loop(self.cache.heads) as head:
+                size = self._tile_size(head)
+                tiles = let(tir.divide(self._sequence_tokens + size - 1, size))
+                with tir.loop(tiles) as tile, tir.loop(splits) as split, team.in_turn(dealt):
+                    position = let(run.start + tile * size)
+                    tokens = let(tir.minimum(run.end - position, size))
+                    self._tile(run.row(position), position, tokens, run.pages, head, split, splits)
 
     def emit(self) -> None:
         team, most = self.context.team, max(1, self.spec.schedule.splits)
