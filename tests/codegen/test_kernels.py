@@ -86,9 +86,11 @@ def test_fusion_depth_keeps_the_result(checkpoint, load, target, depth):
 @pytest.mark.parametrize("threads", [1, 3, 7])
 def test_any_number_of_threads(checkpoint, artifact, threads):
     ids = tiny.tokens(400)
+    expected, limit = reference_logits(checkpoint("qwen3"), ids), tolerance("qwen3", "host")
     with tsrun.load(artifact(checkpoint("qwen3")), threads=threads) as model:
-        found = model.logits(ids, range(395, 400), stepwise=True)
-    assert tiny.error(found, reference_logits(checkpoint("qwen3"), ids)[395:]) < tolerance("qwen3", "host")
+        assert tiny.error(model.logits(ids, range(395, 400), stepwise=True), expected[395:]) < limit
+        for count in (2, 5, 13, 29):  # whose tiles are cut to suit the threads
+            assert tiny.error(model.logits(ids[:count]), expected[:count]) < limit
 
 
 @pytest.mark.parametrize("name", ["llama", "deepseek_v3", "qwen3_5"])

@@ -66,7 +66,7 @@ def transpose(out: Emitter, call: Call) -> Value:
 
 
 def unsqueeze(out: Emitter, call: Call) -> Value:
-    x, added = out.view(call.inputs[0]), call.constant(1).ravel().tolist()
+    x, added = out.view(call.inputs[0]), tuple(call.constant(1).ravel().tolist())
     columns = np.expand_dims(x.columns, added)
     kept = np.delete(np.arange(columns.ndim), added)
     return replace(x, columns=columns, axis=int(kept[x.axis]))
