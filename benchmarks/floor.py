@@ -12,14 +12,16 @@ from tscompile.ir import storage
 from tscompile.ir.types import ITEM_BYTES
 from tscompile.passes.cost import predicted_seconds
 from tscompile.passes.operations import operation_seconds
-from tscompile.passes.problems import Attend, AttendLatent, Matmul, Operation, Recur, problem_of
-from tscompile.targets import TARGETS
+from tscompile.passes.problems import Attend, AttendLatent, AttendStep, Matmul, Operation, Recur, problem_of
+from tscompile.targets import TARGETS, Gpu
 from tscompile.targets.description import Rates
 from tsrun.artifact import Artifact
 
 
 def peaks(target, gigahertz):
-    """Operations a second, for cores like Zen 5 that start two vector multiplications a cycle."""
+    """Operations a second: a GPU's best large product, or cores that start two vector multiplications a cycle."""
+    if isinstance(target, Gpu):
+        return target.rates.operations
     f32 = THREADS * gigahertz * 1e9 * 2 * 2 * target.lanes
     return {"f32": f32, "bf16": f32 * (1 + target.bf16_dot), "int8": (4 if target.int8_dot else 2) * f32}
 
@@ -31,11 +33,12 @@ class Floor:
             graph, plan = storage.from_data(json.loads(artifact.read(entry["graph"]))), artifact.plan(entry)
         target = TARGETS[entry["name"]]
         self.graphs = {size: passes.run(graph, passes.bucket_passes(target, size, None)) for size in target.buckets}
-        self._read = read_bandwidth(min(2**28, sum(weight["bytes"] for weight in plan["weights"].values())), passes=4)
+        size = min(2**28, sum(weight["bytes"] for weight in plan["weights"].values()))
+        self._read = (lambda: target.rates.bandwidth) if isinstance(target, Gpu) else read_bandwidth(size, passes=4)
         self.target = replace(target, rates=Rates(self._read(), peaks(target, gigahertz), 0, math.inf, 1))
 
     def refresh(self):
-        """The bandwidth drifts, so each timing gets its own measurement."""
+        """A CPU's bandwidth drifts, so each timing gets its own measurement."""
         self.target = replace(self.target, rates=replace(self.target.rates, bandwidth=self._read()))
 
     def _attention(self, stored, products, operand):
@@ -46,7 +49,8 @@ class Floor:
         match problem := problem_of(graph, node, tokens):
             case Matmul():
                 rows = sequences * (1 if problem.outputs else tokens)
-                return predicted_seconds(replace(problem, rows=rows), self.target)
+                exact = "float" if problem.arithmetic == "expand" else problem.arithmetic
+                return predicted_seconds(replace(problem, rows=rows, arithmetic=exact), self.target)
             case Attend(rows, heads, group, depth, dtype, operand):
                 values = 2 * min(keys, node.op.anchor.op.window or keys) * heads * depth
                 return sequences * self._attention(values * ITEM_BYTES[dtype], values * group * rows, operand)
@@ -55,7 +59,7 @@ class Floor:
                 return sequences * self._attention(stored, rows * heads * keys * (2 * latent + rotary), operand)
             case Operation():
                 return sequences * operation_seconds(problem, self.target, int(keys))
-            case Recur():
+            case Recur() | AttendStep():
                 return sequences * predicted_seconds(problem, self.target)
         return 0
 

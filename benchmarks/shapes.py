@@ -1,4 +1,4 @@
-"""Every family and format on the CPU, at lengths and batches that no schedule was tuned for, against the floor.
+"""Every family and format at lengths and batches that no schedule was tuned for, against the floor.
 
 A model has its published width and random weights. It keeps a few layers, and the same share of its vocabulary.
 """
@@ -39,17 +39,39 @@ CASES = {
     "gpt2 f32": (GPT2, 12, {}, {}),
     "qwen3-moe fp8 blocks": ("Qwen3-30B-A3B-FP8", 2, {}, {}),
     "deepseek-v2 int8": ("DeepSeek-V2-Lite", 2, {"quant": "int8"}, {}),
+    "deepseek-v2 int8 256": ("DeepSeek-V2-Lite", 2, {"quant": "int8", "max_sequences": 256}, {}),
     "kimi int4": ("Kimi-K2.5", 1, {}, {"n_routed_experts": 48, "first_k_dense_replace": 0}),
     "minimax awq": ("MiniMax-M2-AWQ", 1, {}, {"num_local_experts": 64}),
     "qwen3.5 bf16": ("Qwen3.5-0.8B", 4, {}, {}),
     "qwen3.6 nvfp4": ("Qwen3.6-27B-NVFP4", 1, {}, {}),
     "deepseek-v4 fp4": ("DeepSeek-V4-Flash", 2, {}, {"compress_ratios": [128, 4], "n_routed_experts": 32}),
 }
+GPU_CASES = {
+    "llama bf16": ("Llama-3.1-8B", 8, {}, {}),
+    "llama fp8": ("Llama-3.1-8B", 8, {"quant": "fp8"}, {}),
+    "llama int4": ("Llama-3.1-8B", 8, {"quant": "int4"}, {}),
+    "llama bf16 256": ("Llama-3.1-8B", 8, {"max_sequences": 256}, {}),
+    "llama fp8 256": ("Llama-3.1-8B", 8, {"quant": "fp8", "max_sequences": 256}, {}),
+    "deepseek-v2 bf16 256": ("DeepSeek-V2-Lite", 7, {"max_sequences": 256}, {}),
+    "mistral int8 kv8": ("Mistral-7B-v0.1", 8, {"quant": "int8", "kv_dtype": "int8"}, {}),
+    "qwen2 int4": ("Qwen2.5-0.5B", 24, {"quant": "int4"}, {}),
+    "qwen3 fp8 blocks": ("Qwen3-8B-FP8", 9, {}, {}),
+    "gemma3 bf16": ("Gemma-3-1B-it", 26, {}, {}),
+    "phi3 f16": ("Phi-3-mini-128k-instruct", 8, {}, {"rope_scaling": None, "torch_dtype": "float16"}),
+    "gpt2 f32": (GPT2, 12, {}, {}),
+    "qwen3-moe fp8 blocks": ("Qwen3-30B-A3B-FP8", 8, {}, {}),
+    "deepseek-v2 bf16": ("DeepSeek-V2-Lite", 7, {}, {}),
+    "kimi int4": ("Kimi-K2.5", 2, {}, {"n_routed_experts": 192, "first_k_dense_replace": 0}),
+    "minimax awq": ("MiniMax-M2-AWQ", 3, {}, {}),
+    "qwen3.5 bf16": ("Qwen3.5-0.8B", 24, {}, {}),
+    "qwen3.6 nvfp4": ("Qwen3.6-27B-NVFP4", 8, {}, {}),
+    "deepseek-v4 fp4": ("DeepSeek-V4-Flash", 2, {}, {"compress_ratios": [128, 4]}),
+}
 LONGEST = 20  # seconds at the floor, past which a prompt is left out
 
 
-def build(name, folder, published):
-    source, layers, options, changes = CASES[name]
+def build(case, folder, published, target):
+    source, layers, options, changes = case
     whole = source if source is GPT2 else json.loads((published / source / "config.json").read_bytes())
     text = whole.get("text_config", whole)
     if total := text.get("num_hidden_layers"):
@@ -59,7 +81,7 @@ def build(name, folder, published):
         level |= {key: 2 for key in ("bos_token_id", "eos_token_id", "pad_token_id") if key in level}
     (folder / "config.json").write_text(json.dumps(whole))
     start = time.perf_counter()
-    tscompile.build(folder, folder / "m.tsa", random_weights=True, draft="none", **options)
+    tscompile.build(folder, folder / "m.tsa", random_weights=True, draft="none", **{"targets": [target]} | options)
     return time.perf_counter() - start
 
 
@@ -77,6 +99,7 @@ def timings(path, given):
     with tsrun.load(path, prefix_cache=False, speculate=False) as model:
         for length in given.prompts:
             if length < model.context and (least := floor.prefill(length)) < LONGEST:
+                one_stream(model, length if least < 0.1 else 1)  # a GPU records a bucket's graph when first used
                 for _ in range(7 if least < 0.1 else 3 if least < 1 else 1):
                     first, later = one_stream(model, length)
                     floor.refresh()
@@ -96,10 +119,12 @@ def main():
     parser.add_argument("--prompts", nargs="*", type=int, default=[1, 37, 1000, 30000])
     parser.add_argument("--batches", nargs="*", type=int, default=[3, 17, 200])
     parser.add_argument("--gigahertz", type=float, default=4.15, help="the cores' clock under vector load")
+    parser.add_argument("--target", default="host", help="or h100, which has cases of its own")
     given, ranking = parser.parse_args(), []
-    for name in (name for name in CASES if any(part in name for part in given.names or [""])):
+    table = CASES if given.target == "host" else GPU_CASES
+    for name in (name for name in table if any(part in name for part in given.names or [""])):
         with tempfile.TemporaryDirectory() as folder:
-            print(f"{name}: built in {build(name, Path(folder), given.configs):.1f} s")
+            print(f"{name}: built in {build(table[name], Path(folder), given.configs, given.target):.1f} s")
             cases = defaultdict(list)
             for case, seconds, least in timings(Path(folder, "m.tsa"), given):
                 cases[case].append((seconds, least / seconds))

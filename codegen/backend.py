@@ -11,7 +11,7 @@ from tscompile.ir.types import Tensor, Weight
 from tscompile.passes.cost import predicted_seconds
 from tscompile.passes.memory import scratch_bytes, scratch_name
 from tscompile.passes.problems import problem_of
-from tscompile.targets import MAX_SEQUENCES, Target
+from tscompile.targets import Target
 from tsrun.schema import Argument, Bucket, Choice, KernelEntry, Launch, Requirements
 from tsrun.step import COUNTS, field_offsets
 
@@ -26,7 +26,7 @@ class Frame:
         self.memory = expect(graph.memory, MemoryPlan)
 
     def field(self, name: str) -> Argument:
-        return ["step", field_offsets(self.tokens, MAX_SEQUENCES)[name]]
+        return ["step", field_offsets(self.tokens, self.graph.sequences)[name]]
 
     def count(self, name: str) -> Argument:
         return ["step", self.field("counts")[1] + 4 * COUNTS.index(name)]
@@ -73,7 +73,7 @@ def parameter_dtypes(spec: Spec) -> dict[str, str]:
         dtypes |= {"sequences": "i32", "pages": "i32"}
     if spec.schedule.algorithm == "all_reduce":
         dtypes["world"] = "i64"
-    return dtypes | {"scratch": _scratch_dtype(spec)} if scratch_bytes(spec.types, spec.kernel, 1) else dtypes
+    return dtypes | {"scratch": _scratch_dtype(spec)} if scratch_bytes(spec.types, spec.kernel, 1, 1) else dtypes
 
 
 class Backend(ABC):

@@ -36,6 +36,7 @@ class Spec:
     parameters: tuple[str, ...]  # the inputs, then the outputs
     values: tuple[tuple[str, Type], ...]
     page_bytes: int
+    sequences: int  # the most in a step
 
     @staticmethod
     def of(graph: Graph, node: Node) -> "Spec":
@@ -45,7 +46,7 @@ class Spec:
         node = node.renamed(names)
         values = tuple((new, graph.types[old]) for old, new in names.items())
         page_bytes = expect(graph.memory, MemoryPlan).page_bytes
-        return Spec(expect(node.op, Kernel), node.inputs + node.outputs, values, page_bytes)
+        return Spec(expect(node.op, Kernel), node.inputs + node.outputs, values, page_bytes, graph.sequences)
 
     @cached_property
     def types(self) -> dict[str, Type]:

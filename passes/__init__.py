@@ -50,7 +50,7 @@ def bucket_passes(target: Target, tokens: int, fusion_depth: int | None) -> list
     """These specialise the step for at most `tokens` tokens."""
     return [
         partial(absorb_latents, tokens=tokens),
-        partial(narrow_to_outputs, tokens=tokens),
+        partial(narrow_to_outputs, tokens=tokens, sequences=target.max_sequences),
         partial(mix_in_products, target=target, tokens=tokens),
         partial(repeat_norms, tokens=tokens),
         partial(choose_arithmetic, target=target, tokens=tokens),

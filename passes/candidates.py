@@ -7,7 +7,7 @@ from tscompile.ir.types import ceil_div
 from tscompile.passes.fit import adapt
 from tscompile.passes.problems import Attend, AttendStep, BankedMatmul, Matmul, Problem, thread_columns
 from tscompile.passes.schedule import schedule_for
-from tscompile.targets import MAX_SEQUENCES, Gpu
+from tscompile.targets import SMALL_STEP, Gpu
 
 # m, n, bytes of k, warps, stages, resident
 LARGE_TILES = (
@@ -32,15 +32,16 @@ def _gemv(problem: Matmul, held: Schedule) -> list[Schedule]:
 def _gemm(problem: Matmul, target: Gpu) -> list[Schedule]:
     item = problem.item
     if problem.decodes:
-        tiles = ((32, 512, 4, 3), (32, 512, 8, 3), (64, 256, 4, 3), (64, 512, 4, 3), (64, 512, 8, 3), (128, 256, 8, 3))
         held = schedule_for(problem, target)
-        return [replace(held, n=n, k=k // item, warps=warps, stages=stages) for n, k, warps, stages in tiles]
-    if problem.rows <= MAX_SEQUENCES:
+        return [replace(held, n=n, splits=splits) for n in (64, 128) for splits in (0, 2, 4, 8)]
+    if problem.rows <= SMALL_STEP:
         shapes = ((16, 512, 5), (32, 256, 8), (32, 512, 4), (64, 128, 6), (64, 256, 3), (64, 256, 6), (128, 128, 4))
         held = schedule_for(problem, target)
         others = [replace(held, n=n, k=k // item, warps=4, stages=stages) for n, k, stages in shapes]
+        others += [replace(held, n=64, k=256 // item, stages=3, splits=splits) for splits in (0, 2, 4, 8)]
         return others + [replace(held, prefetch=size) for size in (0, 32, 64, 128, 256)]
-    return [
+    split = [Schedule("gemm", 128, 128, 128 // item, 8, 3, splits) for splits in (2, 4) if problem.rows <= 256]
+    return split + [
         Schedule("gemm", m, n, k // item, warps, stages, resident=resident)
         for m, n, k, warps, stages, resident in LARGE_TILES
         if problem.tiles(m, n) >= target.multiprocessors // 3 and (m * n >= 8192 or problem.rows <= 1024)
@@ -48,7 +49,17 @@ def _gemm(problem: Matmul, target: Gpu) -> list[Schedule]:
 
 
 def _skinny(problem: Matmul, held: Schedule) -> list[Schedule]:
-    shapes = ((16, 2, 8), (16, 4, 4), (16, 4, 8), (16, 8, 4), (16, 8, 8), (16, 16, 4), (32, 4, 4), (32, 8, 4))
+    shapes = (
+        (16, 2, 8),
+        (16, 4, 4),
+        (16, 4, 8),
+        (16, 8, 4),
+        (16, 8, 8),
+        (16, 16, 4),
+        (32, 4, 2),
+        (32, 4, 4),
+        (32, 8, 4),
+    )
     return [
         replace(held, n=n, warps=warps, stages=stages)
         for n, warps, stages in shapes
@@ -98,6 +109,7 @@ def candidates(problem: Problem, target: Gpu) -> list[Schedule]:
             options = _attention(problem, held)
         case _:
             options = []
-    if isinstance(problem, Matmul) and problem.needs_one_warp_group and held.algorithm == "gemm":
+    if isinstance(problem, Matmul) and problem.decodes and held.algorithm == "gemm":
+        # Under Triton 3.6, decoding on eight warps gave an H100 different results from run to run.
         options = [option for option in options if option.warps <= 4]
     return [option for option in dict.fromkeys(adapt(option, problem, target) for option in options) if option != held]

@@ -18,7 +18,8 @@ def _matmul(problem: Matmul, target: Target) -> float:
     if problem.arithmetic == "expand":
         whole = problem.unquantized()
         return rates.launch + (problem.weight.bytes + whole.weight.bytes) / rates.bandwidth + _matmul(whole, target)
-    unit = problem.arithmetic if problem.arithmetic != "float" else "bf16" if problem.item == 2 else "f32"
+    floats = "bf16" if problem.item == 2 else "f32"
+    unit = {"float": floats, "blocks": "bf16"}.get(problem.arithmetic, problem.arithmetic)  # scaling takes the rest
     compute = 2 * rows * values / rates.operations[unit]
     if problem.decodes and problem.rows > 1 and not problem.is_skinny(target):
         compute += math.ceil(rows / rates.decode_rows) * values / rates.decode

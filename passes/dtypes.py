@@ -56,7 +56,7 @@ def assign_dtypes(graph: Graph, target: Target) -> Graph:
     stored = {name for node in graph.nodes for name in node.outputs}
     types = dict(graph.types)
     for name, kind in graph.types.items():
-        if not isinstance(kind, Tensor) or name in exact or kind.dtype == "fp8":
+        if not isinstance(kind, Tensor) or name in exact or kind.dtype in ("fp8", "i8"):
             continue
         if isinstance(target, Cpu):
             narrow = target.bf16_dot and all(_rounds_to_bf16(graph, node) for node in graph.readers[name])

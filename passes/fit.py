@@ -74,12 +74,21 @@ def adapt(schedule: Schedule, problem: Problem, target: Gpu) -> Schedule:
     return _within(0, replace(schedule, piece=PIECES.get(schedule.algorithm, 0)), problem)
 
 
+def _lighter_fixed(schedule: Schedule, in_blocks: bool) -> Schedule | None:
+    """Products in blocks hold integer sums beside their float ones, so they may have to give up more."""
+    if schedule.stages >= (2 if in_blocks else 4):
+        return replace(schedule, stages=schedule.stages // 2)
+    if in_blocks and schedule.warps > ROOMY_WARPS:
+        return replace(schedule, warps=ROOMY_WARPS)
+    return replace(schedule, n=SMALLEST_SIDE) if in_blocks and schedule.n > SMALLEST_SIDE else None
+
+
 def lighter(schedule: Schedule, problem: Problem, target: Gpu, shared: bool) -> Schedule | None:
     """The next schedule to try for a kernel that needs too much `shared` memory, or else too many registers."""
     if schedule.algorithm == "rows":
         return None
     if schedule.algorithm in FIXED_TILES:
-        return replace(schedule, stages=schedule.stages // 2) if schedule.stages >= 4 else None
+        return _lighter_fixed(schedule, isinstance(problem, Matmul) and problem.arithmetic == "blocks")
     shallower = [replace(schedule, k=schedule.k // 2)] * (schedule.algorithm == "gemm" and schedule.k > 32)
     tiles = list(_smaller_tiles(schedule, problem, SMALLEST_SIDE if "matrix" in target.features else 2))
     fewer_stages = [replace(schedule, stages=schedule.stages - 1)] * (schedule.stages > 1)

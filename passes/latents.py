@@ -18,7 +18,7 @@ from tscompile.ir.ops import (
 from tscompile.ir.types import Cache, Panels, Tensor, Weight
 from tscompile.passes.kv_layout import cache_dtypes
 from tscompile.passes.problems import power_of_two
-from tscompile.targets import MAX_SEQUENCES, Gpu, Target
+from tscompile.targets import SMALL_STEP, Gpu, Target
 
 
 def _rewrite(builder: Builder, graph: Graph, node: Node, target: Target) -> None:
@@ -73,7 +73,7 @@ def _expanding_pays(graph: Graph, node: Node, latent: int, tokens: int) -> bool:
     expanded = (
         sum(graph.type(node.inputs[side], Tensor).width for side in (2, 4)) // expect(node.op, StepAttention).heads
     )
-    return tokens > MAX_SEQUENCES and tokens / 2 * (2 * latent - expanded) > latent * expanded
+    return tokens > SMALL_STEP and tokens / 2 * (2 * latent - expanded) > latent * expanded
 
 
 def absorb_latents(graph: Graph, tokens: int) -> Graph:

@@ -11,7 +11,7 @@ from tscompile.ir.sparse import BudgetedAttention
 from tscompile.ir.streams import HyperConnection
 from tscompile.ir.types import ITEM_BYTES, Cache, Ring, State, Tensor, Type, Weight, padded_codes, round_up
 from tscompile.passes.operations import STATISTICS, operation_scratch
-from tscompile.passes.problems import Operation, power_of_two, row_limit
+from tscompile.passes.problems import Operation, power_of_two
 from tscompile.passes.states import chunk_row, fit_states
 
 ALIGNMENT = 256
@@ -45,6 +45,10 @@ def staged_row_bytes(op: Banked, x: Tensor, weight: Weight) -> int:
     return 4 * rounded_row_words(weight) if op.arithmetic == "int8" else plain.stride * ITEM_BYTES[x.dtype]
 
 
+def expansion_bytes(x: Tensor, weight: Weight) -> int:
+    return weight.shape[0] * padded_codes(x.width) * ITEM_BYTES[x.dtype]
+
+
 def _banked_scratch(op: Banked, routed: bool, x: Tensor, weight: Weight, schedule: Schedule, tokens: int) -> int:
     """A CPU, which has no warps, copies its inputs in order of their matrices. A GPU lists each matrix's picks."""
     if not schedule.warps:
@@ -52,8 +56,8 @@ def _banked_scratch(op: Banked, routed: bool, x: Tensor, weight: Weight, schedul
     return 4 * (power_of_two(op.banks) + op.banks * tokens) if routed and schedule.algorithm != "gemv" else 0
 
 
-def scratch_bytes(types: dict[str, Type], kernel: Kernel, tokens: int) -> int:
-    """Space for one kernel alone: an expanded weight, rounded inputs, or attention's partial results."""
+def scratch_bytes(types: dict[str, Type], kernel: Kernel, tokens: int, outputs: int) -> int:
+    """Space for one kernel alone: an expanded weight, rounded inputs, or the partial results of splits."""
     if not (kernel.anchor and kernel.schedule):
         return 0
     op, inputs = kernel.anchor.op, kernel.anchor.inputs
@@ -74,11 +78,11 @@ def scratch_bytes(types: dict[str, Type], kernel: Kernel, tokens: int) -> int:
     arithmetic, weight = op.arithmetic, expect(types[inputs[1]], Weight)
     if isinstance(op, Banked):
         return _banked_scratch(op, len(inputs) > 2, x, weight, kernel.schedule, tokens)
-    if arithmetic == "expand":
-        return weight.shape[0] * padded_codes(x.width) * ITEM_BYTES[x.dtype]
-    if arithmetic == "int8" and kernel.schedule.algorithm == "gemm":
-        return 4 * round_up(row_limit(x.rows, tokens), kernel.schedule.m) * rounded_row_words(weight)
-    return 0
+    rows, schedule = tokens if x.rows == "tokens" else outputs, kernel.schedule
+    if arithmetic == "int8" and schedule.algorithm == "gemm":
+        return 4 * round_up(rows, schedule.m) * rounded_row_words(weight)
+    terms = schedule.splits and schedule.splits * rows * sum(round_up(width, schedule.n) for width in op.sections)
+    return expansion_bytes(x, weight) * (arithmetic == "expand") + 4 * terms
 
 
 def choice_words(op: BudgetedAttention, cache: Cache, group: int) -> tuple[int, int]:
@@ -93,16 +97,16 @@ def partial_width(cache: Cache) -> int:
 
 
 def plan_memory(graph: Graph, tokens: int) -> Graph:
-    end = len(graph.nodes)
+    end, outputs = len(graph.nodes), graph.row_limit("outputs", tokens)
     last_read = {name: index for index, node in enumerate(graph.nodes) for name in node.inputs} | {graph.result: end}
     page, page_bytes = {}, 0
     buffers = []  # name, bytes, first kernel, last kernel
     for index, node in enumerate(graph.nodes):
         for name in node.outputs:
             if isinstance(kind := graph.types[name], Tensor):
-                size = row_limit(kind.rows, tokens) * kind.stride * ITEM_BYTES[kind.dtype]
+                size = graph.row_limit(kind.rows, tokens) * kind.stride * ITEM_BYTES[kind.dtype]
                 buffers.append((name, size, index, last_read[name]))
-        if isinstance(node.op, Kernel) and (size := scratch_bytes(graph.types, node.op, tokens)):
+        if isinstance(node.op, Kernel) and (size := scratch_bytes(graph.types, node.op, tokens, outputs)):
             buffers.append((scratch_name(node), size, index, index))
     for name, kind in graph.types.items():  # in the same order for every bucket
         if isinstance(kind, Cache):
@@ -112,7 +116,7 @@ def plan_memory(graph: Graph, tokens: int) -> Graph:
             page[name] = 0
     page_bytes, state_pages = fit_states(graph, page_bytes)
     chunks = sampler_chunks(graph.type(graph.result, Tensor).width)
-    buffers.append((SAMPLER_SCRATCH, 4 * SAMPLER_ARRAYS * chunks * row_limit("outputs", tokens), end, end))
+    buffers.append((SAMPLER_SCRATCH, 4 * SAMPLER_ARRAYS * chunks * outputs, end, end))
 
     arena: dict[str, int] = {}
     alive: list[tuple[int, int, int]] = []  # start, stop, last kernel

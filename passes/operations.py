@@ -8,7 +8,7 @@ from tscompile.ir.schedule import Schedule
 from tscompile.ir.streams import HyperConnection
 from tscompile.ir.types import ITEM_BYTES, ceil_div, round_up
 from tscompile.passes.problems import Operation, power_of_two
-from tscompile.targets import MAX_SEQUENCES, Gpu, Target
+from tscompile.targets import SMALL_STEP, Gpu, Target
 
 STATISTICS = 16  # words after a split's sums
 
@@ -18,14 +18,14 @@ def _cpu(problem: Operation) -> Schedule:
         case HyperConnection():
             return Schedule("hyper_connection", k=math.gcd(problem.width, 256))
         case Select():  # it scores `m` rows, and then chooses for them
-            return Schedule("select", min(problem.rows, MAX_SEQUENCES))
+            return Schedule("select", min(problem.rows, SMALL_STEP))
         case SparseAttention():
             return Schedule("sparse_attention", problem.width // op.head_dim, splits=10 * (problem.rows == 1))
     return Schedule("pool")
 
 
 def _gpu(problem: Operation, target: Gpu) -> Schedule:
-    rows, small = problem.rows, problem.rows <= MAX_SEQUENCES
+    rows, small = problem.rows, problem.rows <= SMALL_STEP
     roomy = problem.dtype != "f32" and target.shared_bytes >= 200 * 1024
     match op := problem.op:
         case HyperConnection():  # `m` and `k` are the tile of the projection, and `n` the columns of the sum

@@ -1,19 +1,21 @@
 """Drops the rows whose logits nobody wants as early as possible."""
 
+from dataclasses import replace
+
 from tscompile.ir.graph import Builder, Graph
 from tscompile.ir.ops import Elementwise, Gather, Linear, Norm, Unzip
 from tscompile.ir.parallel import AllReduce
 from tscompile.ir.types import Tensor
-from tscompile.targets import MAX_SEQUENCES
 
 
-def narrow_to_outputs(graph: Graph, tokens: int) -> Graph:
+def narrow_to_outputs(graph: Graph, tokens: int, sequences: int) -> Graph:
     """Moves the choice of output rows up to the last attention, so the last layer's MLP sees only those rows.
 
     A step of one token has nothing to choose, and a small step too little to gain.
     """
+    graph = replace(graph, sequences=sequences)
     choices = [node for node in graph.nodes if node.inputs[1:] == ("outputs",)]
-    if not choices or 1 < tokens <= MAX_SEQUENCES:
+    if not choices or 1 < tokens <= sequences:
         return graph
     cut, whole = graph.nodes.index(choices[0]), {node.outputs[0]: node.inputs[0] for node in choices}
     while tokens > 1 and isinstance(graph.nodes[cut - 1].op, Linear | Norm | Elementwise | Unzip | AllReduce):

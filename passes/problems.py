@@ -7,13 +7,10 @@ from tscompile.ir.graph import Graph, Kernel, Node
 from tscompile.ir.ops import Arithmetic, Banked, LatentAttention, Product, Route, StepAttention, expect
 from tscompile.ir.parallel import AllReduce
 from tscompile.ir.recurrent import GatedDelta
+from tscompile.ir.sparse import BudgetedAttention
 from tscompile.ir.streams import HyperConnection
-from tscompile.ir.types import ITEM_BYTES, Cache, DType, Quantization, Rows, State, Tensor, Weight, ceil_div
-from tscompile.targets import MAX_SEQUENCES, Gpu, Target
-
-
-def row_limit(rows: Rows, tokens: int) -> int:
-    return tokens if rows == "tokens" else min(tokens, MAX_SEQUENCES)
+from tscompile.ir.types import ITEM_BYTES, Cache, DType, State, Tensor, Weight, ceil_div
+from tscompile.targets import SMALL_STEP, Gpu, Target
 
 
 def power_of_two(count: int) -> int:
@@ -52,9 +49,8 @@ class Matmul:
         return self.weight.quantization is not None and self.arithmetic == "float"
 
     @property
-    def needs_one_warp_group(self) -> bool:
-        """Under Triton 3.6, tiles of 8-bit codes on eight warps gave an H100 different results from run to run."""
-        return self.decodes and expect(self.weight.quantization, Quantization).bits == 8
+    def bits(self) -> int:
+        return self.weight.quantization.bits if self.weight.quantization else 8 * ITEM_BYTES[self.weight.dtype]
 
     @property
     def item(self) -> int:
@@ -76,7 +72,9 @@ class Matmul:
         )
 
     def is_skinny(self, target: Target) -> bool:
-        return self.can_be_skinny(target) and self.rows <= 16
+        """A narrow matrix has too few tiles to hide the decoding of any other kernel."""
+        most = SMALL_STEP if self.decodes and min(self.weight.shape) < 2048 and not self.outputs else 16
+        return self.arithmetic == "blocks" or (self.can_be_skinny(target) and self.rows <= most)
 
     def tiles(self, m: int, n: int) -> int:
         return ceil_div(self.rows, m) * sum(ceil_div(width, n) for width in self.sections)
@@ -110,9 +108,8 @@ class BankedMatmul(Matmul):
 
     def is_skinny(self, target: Target) -> bool:
         """Tensor maps stream plain experts as fast."""
-        return self.can_be_skinny(target) and (
-            self.passes[1] <= 8 if self.decodes else self.rows <= 16 and self.slots == self.banks
-        )
+        unrouted = self.slots == self.banks and self.rows <= (SMALL_STEP if self.decodes else 16)
+        return self.can_be_skinny(target) and (unrouted or (self.decodes and self.passes[1] <= 8))
 
     def __str__(self) -> str:
         return f"{super().__str__()}, {self.slots} of {self.banks}" + f" on each of {self.ranks}" * (self.ranks > 1)
@@ -126,6 +123,7 @@ class Attend:
     depth: int
     dtype: DType
     operand: DType
+    budgeted: bool = False
 
     def __str__(self) -> str:
         return f"attention {self.rows} rows, {self.kv_heads}x{self.group} heads of {self.depth} {self.dtype}"
@@ -208,7 +206,7 @@ Problem = Reduce | Matmul | Attend | AttendLatent | AttendStep | Recur | Operati
 
 def matmul_of(graph: Graph, node: Node, tokens: int, title: str = "linear") -> Matmul:
     op, x, weight = expect(node.op, Product), graph.type(node.inputs[0], Tensor), graph.type(node.inputs[1], Weight)
-    common = (title, row_limit(x.rows, tokens), op.sections, weight, x.dtype, op.arithmetic, x.rows == "outputs")
+    common = (title, graph.row_limit(x.rows, tokens), op.sections, weight, x.dtype, op.arithmetic, x.rows == "outputs")
     if isinstance(op, Banked):
         return BankedMatmul(*common, op.banks, op.slots, len(node.inputs) > 3, op.ranks or 1)
     return Matmul(*common)
@@ -221,12 +219,12 @@ def problem_of(graph: Graph, node: Node, tokens: int) -> Problem:
         kinds = (graph.types[name] for inner in kernel.body for name in inner.inputs + inner.outputs)
         last = [kind for kind in kinds if isinstance(kind, Tensor)][-1]
         span = max(getattr(inner.op, "span", 0) for inner in kernel.body) or min(last.width, 1024)
-        return RowWalk(kernel.title, row_limit(last.rows, tokens), span)
+        return RowWalk(kernel.title, graph.row_limit(last.rows, tokens), span)
     if isinstance(anchor.op, Product):
         return matmul_of(graph, anchor, tokens, kernel.title)
     if isinstance(anchor.op, AllReduce):
         terms = graph.type(anchor.inputs[0], Tensor)
-        return Reduce(row_limit(terms.rows, tokens), terms, anchor.op.ranks)
+        return Reduce(graph.row_limit(terms.rows, tokens), terms, anchor.op.ranks)
     if isinstance(anchor.op, GatedDelta):
         return Recur(tokens, anchor.op.state, graph.type(anchor.inputs[0], Tensor).dtype)
     if isinstance(anchor.op, Compressed | HyperConnection):
@@ -245,4 +243,6 @@ def problem_of(graph: Graph, node: Node, tokens: int) -> Problem:
         )
     q, cache = graph.type(anchor.inputs[0], Tensor), graph.type(anchor.inputs[1], Cache)
     group = q.width // (cache.heads * cache.head_dim)
-    return Attend(tokens, cache.heads, group, cache.depth, cache.dtype, cache.arithmetic)
+    return Attend(
+        tokens, cache.heads, group, cache.depth, cache.dtype, cache.arithmetic, isinstance(anchor.op, BudgetedAttention)
+    )

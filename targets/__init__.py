@@ -2,14 +2,14 @@
 
 from tscompile.errors import BuildError
 from tscompile.targets.cpus import CPUS
-from tscompile.targets.description import MAX_SEQUENCES, Cpu, Gpu, Provider, Rates, Target, read_schedules
+from tscompile.targets.description import SMALL_STEP, Cpu, Gpu, Provider, Rates, Target, read_schedules
 from tscompile.targets.gpus import GPUS
 from tscompile.targets.plugins import installed
 from tscompile.targets.providers import ANY_PROVIDER, ASCEND
 from tsrun.devices import processor
 
 __all__ = [
-    "MAX_SEQUENCES",
+    "SMALL_STEP",
     "TARGETS",
     "Cpu",
     "Gpu",

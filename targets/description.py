@@ -10,7 +10,7 @@ from tscompile.ir.schedule import Schedule
 from tscompile.ir.types import DType, Panels
 from tsrun.schema import Backend, Requirements
 
-MAX_SEQUENCES = 64  # in one step
+SMALL_STEP = 64  # tokens up to which a step mostly waits for memory
 
 Check = Literal["run on hardware", "run emulated", "compiled only"]
 
@@ -35,6 +35,7 @@ class Target:
     evidence: str = ""  # what that check executed, where it was not this chip
     requires: Requirements
     buckets: tuple[int, ...]  # a step runs in the smallest that holds its tokens
+    max_sequences: int = 64  # in one step
     page_tokens: int
     rates: Rates
     schedules: dict[str, Schedule] = field(default_factory=dict, repr=False)  # measured ones, by problem
@@ -89,7 +90,7 @@ class Gpu(Target):
     shared_bytes: int  # for one program
     features: tuple[Feature, ...] = ()
     tiling: Tiling | None = None
-    buckets: tuple[int, ...] = (1, 16, 64, 256, 1024, 4096)
+    buckets: tuple[int, ...] = (1, 8, 16, 64, 256, 1024, 4096)
     page_tokens: int = 128
 
     def matrix_layout(self, dtype: DType) -> Panels:

@@ -9,7 +9,6 @@ import torch
 import transformers
 from checkpoints import edit_tensors
 from safetensors.torch import load_file, save_file
-from transformers.masking_utils import create_sliding_window_causal_mask
 
 from tscompile.checkpoint.source import locate
 from tscompile.ir.quantized import FP4_VALUES
@@ -123,14 +122,11 @@ class Predictor:
 
     def __call__(self, streams, following):
         """The layer's logits and its own streams, from each position's streams and the token that follows it."""
-        parts, model, positions = self.parts, self.whole.model, torch.arange(len(following))[None]
+        parts, model, given = self.parts, self.whole.model, {}
+        with model.layers[-1].register_forward_pre_hook(lambda *call: given.update(call[2]), with_kwargs=True):
+            self.streams(following)  # for its masks and positions, whose form varies with transformers' version
         embedded = model.embed_tokens(torch.tensor([following]))
-        x = parts.e_proj(parts.enorm(embedded))[:, :, None] + parts.h_proj(parts.hnorm(streams))
-        mask = create_sliding_window_causal_mask(
-            config=model.config, inputs_embeds=embedded, attention_mask=None, cache=None, position_ids=positions
-        )
-        rope = {"main": model.rotary_emb(embedded, position_ids=positions, layer_type="main")}
-        x = self.block(x, attention_mask={KINDS[0]: mask}, position_ids=positions, position_embeddings=rope)
+        x = self.block(parts.e_proj(parts.enorm(embedded))[:, :, None] + parts.h_proj(parts.hnorm(streams)), **given)
         return self.whole.lm_head(parts.norm(parts.hc_head(x)))[0], x[0]
 
     def guesses(self, tokens, guesses):

@@ -16,7 +16,7 @@ from tscompile.ir.weights import Reader, packed
 from tscompile.outputs import replacing
 from tscompile.progress import bar
 from tscompile.report.facts import target_facts
-from tscompile.targets import MAX_SEQUENCES, Gpu
+from tscompile.targets import Gpu
 from tscompile.writer import ArtifactWriter, to_json
 from tsrun.schema import (
     FORMAT_VERSION,
@@ -86,7 +86,7 @@ def write_artifact(
                 "page_tokens": target.page_tokens,
                 "page_bytes": compilation.page_bytes,
                 "state_pages": compilation.state_pages,
-                "max_sequences": MAX_SEQUENCES,
+                "max_sequences": target.max_sequences,
                 "weights": weights,
                 "kernels": kernels,
                 "buckets": compilation.buckets,

@@ -52,6 +52,7 @@ def build(
     tp: int = 1,
     expert_loads: PathLike | None = None,
     max_context: int | None = None,
+    max_sequences: int = 64,
     fusion_depth: int | None = None,
     random_weights: bool = False,
     reference: bool = True,
@@ -62,7 +63,9 @@ def build(
 ) -> Path:
     """Compiles `model`, a Hub id or a folder, and returns the artifact's path. The options are those of the command."""
     lossy = Lossy(quant, bits, kv_dtype, calibration, calibrate)
-    planner = Planner(targets, lossy, draft, sparse_attention, tp, expert_loads, max_context, fusion_depth, schedules)
+    planner = Planner(
+        targets, lossy, draft, sparse_attention, tp, expert_loads, max_context, fusion_depth, schedules, max_sequences
+    )
     path = check_output(Path(output), ".tsa") if output else None
     source, drafter = planner.read(model, random_weights, revision, lora, head=not random_weights)
     source.info["name"] = name or source.info["name"]

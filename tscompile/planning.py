@@ -18,6 +18,8 @@ from tscompile.quant.options import Lossy, Prepared
 from tscompile.quant.store import Store
 from tscompile.targets import Gpu, Provider, Target
 
+SEQUENCE_LIMITS = (64, 128, 256)
+
 
 def _choose_targets(names: Sequence[str]) -> list[Target]:
     """In the catalogue's order, fastest first."""
@@ -38,12 +40,16 @@ class Planner:
     max_context: int | None = None
     fusion_depth: int | None = None
     schedules: PathLike | None = None
+    max_sequences: int = 64
 
     def __post_init__(self) -> None:
         for option, least in (("max_context", 2), ("fusion_depth", 0)):
             if (value := getattr(self, option)) is not None and not (isinstance(value, int) and value >= least):
                 raise BuildError(f"{option} is {value!r}; give a whole number of at least {least}.")
-        self.chosen, lossy = _choose_targets(self.targets), self.lossy
+        if self.max_sequences not in SEQUENCE_LIMITS or not isinstance(self.max_sequences, int):
+            raise BuildError(f"max_sequences is {self.max_sequences!r}. Choose from {SEQUENCE_LIMITS}.")
+        self.chosen = [replace(target, max_sequences=self.max_sequences) for target in _choose_targets(self.targets)]
+        lossy = self.lossy
         self.parallel = Parallel(self.chosen, self.tp, self.expert_loads)
         for target in (target for target in self.chosen if isinstance(target, Provider)):
             if lossy.quant or lossy.kv_dtype:
@@ -96,6 +102,8 @@ class Planner:
         options["fusion_depth"] = self.fusion_depth
         if draft:
             options["draft"] = draft.source.info["name"]
+        if self.max_sequences != Planner.max_sequences:
+            options["max_sequences"] = self.max_sequences
         if self.sparse_attention:
             options["sparse_attention"] = self.sparse_attention
         options |= {"calibrated": model.calibrated, "max_context": self.max_context}

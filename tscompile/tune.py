@@ -52,7 +52,7 @@ class Search:
 
     def __init__(self, compilation: Compilation, tokens: int, context: int) -> None:
         self._count = min(tokens, context)  # a table of positions ends with the context
-        self._start = min(CONTEXT * (tokens <= targets.MAX_SEQUENCES), context - self._count)
+        self._start = min(CONTEXT * (tokens <= targets.SMALL_STEP), context - self._count)
         self.compilation, self.tokens, self.target = compilation, tokens, expect(compilation.target, Gpu)
         self.graph: Graph = compilation.add_bucket(tokens)
         problems = dict.fromkeys(problem_of(self.graph, node, tokens) for node in self.graph.nodes)

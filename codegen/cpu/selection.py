@@ -12,7 +12,7 @@ from tscompile.ir.types import Cache, Tensor, ceil_div, round_up
 from tscompile.passes.operations import selection_row
 from tscompile.passes.problems import power_of_two
 from tscompile.passes.schedule import register_rows
-from tscompile.targets import MAX_SEQUENCES
+from tscompile.targets import SMALL_STEP
 
 
 def _ordered(scores: Expr) -> Expr:
@@ -109,7 +109,7 @@ class _Selector:
     def emit(self) -> None:
         """A wave of rows takes two phases."""
         team, wave = self.context.team, self.context.spec.schedule.m
-        waves = 1 if wave < MAX_SEQUENCES else ceil_div(max(self.context.target.buckets), wave)
+        waves = 1 if wave < SMALL_STEP else ceil_div(max(self.context.target.buckets), wave)
         with team.phase(2 * waves) as number:
             last = run_of(self.context, self.context.memory["count"].integer(0) - 1)
             first = let(number // 2 * wave)

@@ -13,7 +13,7 @@ from tscompile.ir.sparse import BudgetedAttention, Sketch
 from tscompile.ir.types import ITEM_BYTES, Cache, Panels, Tensor
 from tscompile.passes.memory import choice_words, partial_width
 from tscompile.passes.problems import power_of_two
-from tscompile.targets import MAX_SEQUENCES, Gpu
+from tscompile.targets import SMALL_STEP, Gpu
 from tsrun.step import COUNTS, SEQUENCE_FIELDS
 
 ENDLESS = 2**31 - 1  # rows of the cache's tensor map: pages are committed as they are used
@@ -33,8 +33,8 @@ def _attention_values(spec: Spec, rows: int, kind: Cache, scale: float) -> dict[
         "page_size": spec.page_bytes // ITEM_BYTES[kind.dtype],
         "partial_width": partial_width(kind),
         "sequence_fields": SEQUENCE_FIELDS,
-        "sequence_limit": 1 if rows == 1 else MAX_SEQUENCES,
-        "most_tiles": min(rows, rows // (spec.schedule.m // group) + MAX_SEQUENCES),
+        "sequence_limit": 1 if rows == 1 else min(max(rows, SMALL_STEP), spec.sequences),
+        "most_tiles": min(rows, rows // (spec.schedule.m // group) + spec.sequences),
     }
 
 
@@ -75,7 +75,9 @@ def attention(spec: Spec, rows: int) -> list[Program]:
     shared |= {"keys": keys, "values": values, "steps": steps, "window": op.window}
     first = [_choose_pages(spec, rows, op, shared)] if isinstance(op, BudgetedAttention) else []
     if schedule.splits:
-        return first + _split(spec, rows, schedule.splits if rows == 1 else max(rows, 4 * schedule.splits), {}, shared)
+        return first + _split(
+            spec, rows, schedule.splits if rows == 1 else max(shared["most_tiles"], 4 * schedule.splits), {}, shared
+        )
     pages = ([schedule.n, shared["width"]], [ENDLESS, kind.depth, kind.depth])
     return [*first, program_of(spec, [kind.heads, shared["most_tiles"], 1], {keys: pages, values: pages}, **shared)]
 
@@ -102,7 +104,9 @@ def latent_attention(spec: Spec, rows: int, target: Gpu) -> list[Program]:
     if not schedule.splits:
         return [program_of(spec, [heads // group, shared["most_tiles"], 1], maps, **shared)]
     room = power_of_two(target.multiprocessors * group // heads + 1) // 2
-    return _split(spec, rows, schedule.splits if rows == 1 else max(rows, room, schedule.splits), maps, shared)
+    return _split(
+        spec, rows, schedule.splits if rows == 1 else max(shared["most_tiles"], room, schedule.splits), maps, shared
+    )
 
 
 def step_attention(spec: Spec, rows: int) -> Program:

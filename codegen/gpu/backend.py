@@ -22,7 +22,7 @@ from tscompile.ir.graph import Graph
 from tscompile.ir.schedule import Schedule
 from tscompile.ir.types import Tensor, round_up
 from tscompile.passes.memory import ALIGNMENT, SAMPLER_SCRATCH
-from tscompile.passes.problems import Problem, Reduce, problem_of, row_limit
+from tscompile.passes.problems import Problem, Reduce, problem_of
 from tscompile.targets import Gpu
 from tsrun.schema import Argument, Bucket, KernelEntry, Launch, Requirements, SumEntry
 
@@ -88,7 +88,7 @@ class GpuBackend(Backend):
         """Its buffers follow the logits and the sampler's scratch, over activations that are no longer needed."""
         graph, memory, places = frame.graph, frame.memory, dict[str, Argument]()
         end = max(memory.arena[name] + size for name, size, _, last in memory.buffers if last == len(graph.nodes))
-        logits, rows = graph.type(graph.result, Tensor), row_limit("outputs", frame.tokens)
+        logits, rows = graph.type(graph.result, Tensor), graph.row_limit("outputs", frame.tokens)
         for name, size in guided_bytes(logits, self.sampled_vocabulary, rows).items():
             places[name] = ["arena", start := round_up(end, ALIGNMENT)]
             end = start + size
@@ -106,7 +106,7 @@ class GpuBackend(Backend):
             places = frame.arguments(node, spec) | {"positions": frame.field("positions")}
             if anchor := spec.kernel.anchor:
                 places["x_scales"] = places.get(anchor.inputs[0], [])  # they are in the padding of its rows
-            key = (spec, row_limit(spec.rows, frame.tokens))
+            key = (spec, graph.row_limit(spec.rows, frame.tokens))
             if key not in self._rendered:
                 self._rendered[key] = [port(p, self.target) for p in programs.render(spec, key[1], self.target)]
                 choice = (problem_of(graph, node, frame.tokens), spec.schedule)
@@ -119,8 +119,8 @@ class GpuBackend(Backend):
         places = {"count": frame.count("outputs"), "ticket": frame.count("ticket"), "sampling": frame.field("sampling")}
         places |= {name: frame.field(name) for name in ("tokens", "outputs")}
         places |= {"logits": frame.place(graph.result), "scratch": frame.place(SAMPLER_SCRATCH)}
-        logits, rows = graph.type(graph.result, Tensor), row_limit("outputs", frame.tokens)
-        sampling = sampler(logits, self.sampled_vocabulary, rows, guided="guides" in buffers)
+        logits, rows = graph.type(graph.result, Tensor), graph.row_limit("outputs", frame.tokens)
+        sampling = sampler(logits, self.sampled_vocabulary, rows, graph.sequences, guided="guides" in buffers)
         return [self._launch(port(program, self.target), places | buffers) for program in sampling]
 
     def compile(self, progress: Progress) -> tuple[dict[str, KernelEntry], dict[str, bytes]]:

@@ -119,12 +119,24 @@ class SourceTiles(Tiles):
 
     def write(self, name: str, tile: Code, shrink: int) -> None:
         kind = self.spec.type(name, Tensor)
+        if kind.dtype == "i8":
+            self._write_blocks(name, kind, tile)
+            return
         if kind.dtype == "fp8":  # the tile is whole rows
             step = self.bind(Code(f"tl.max(tl.abs({tile}), 1)[:, None] / {FP8_LARGEST} + 1e-30"))
             place = f"{name}.to(tl.pointer_type(tl.float32)) + row * {kind.stride // 4} + {kind.scale_column // 4}"
             self.work.append(f"tl.store({place}, {step} * FP8_PRODUCT, mask=live)")
             tile = tile * f"(1.0 / {step})"
         self._store(f"{name} + row * {kind.stride} + {self._column(shrink)}", tile, kind.dtype, shrink)
+
+    def _write_blocks(self, name: str, kind: Tensor, tile: Code) -> None:
+        rounded, row = self._name(self.work, f"round_blocks({tile})"), Code("row")
+        # Told of the runs, Triton stores 16 bytes at once.
+        places = f"tl.max_contiguous(tl.multiple_of({kind.code_place(row, self._column(1))}, (1, 16)), (1, 16))"
+        self._store(f"{name} + {places}", Code(f"{rounded}[0]"), "i8", 1)
+        column, mask = self._column(32), " & ".join(["live", *self._inside(32)])
+        words = f"({name} + {kind.block_place(row, column * 32)}).to(tl.pointer_type(tl.int32)) + {column % 4}"
+        self.work.append(f"tl.store({words}, {rounded}[1], mask={mask})")
 
     def gather(self, table: str, index: str) -> Code:
         kind, row = self.spec.types[table], Code(f"{self._index(index)}.to(tl.int64)")

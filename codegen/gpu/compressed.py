@@ -11,7 +11,6 @@ from tscompile.ir.streams import HyperConnection
 from tscompile.ir.types import ITEM_BYTES, Cache, Ring, Tensor, ceil_div
 from tscompile.passes.operations import STATISTICS, moment_words, selection_block, selection_row
 from tscompile.passes.problems import power_of_two
-from tscompile.targets import MAX_SEQUENCES
 from tsrun.step import SEQUENCE_FIELDS
 
 
@@ -47,7 +46,7 @@ def _paged(spec: Spec, rows: int, inputs: str) -> dict[str, Any]:
     ring = op.ring if isinstance(op, Recalling) else None
     values = _named(spec, inputs, "out ring_name") | {"cache": cache, "ring": ring, "log2_e": LOG2_E}
     values |= {"page_size": spec.page_bytes // ITEM_BYTES[(cache or expect(ring, Ring)).dtype]}
-    values |= {"sequence_fields": SEQUENCE_FIELDS, "sequence_limit": min(power_of_two(rows), MAX_SEQUENCES)}
+    values |= {"sequence_fields": SEQUENCE_FIELDS, "sequence_limit": min(power_of_two(rows), spec.sequences)}
     if ring:
         stride = spec.type(node.inputs[op.recalled[0]], Tensor).stride
         values |= {"ring_place": node.inputs[-1], "padded_span": power_of_two(ring.rows), "recalled_stride": stride}
@@ -56,7 +55,7 @@ def _paged(spec: Spec, rows: int, inputs: str) -> dict[str, Any]:
 
 def _pool(spec: Spec, rows: int) -> list[Program]:
     width, rate = spec.type(spec.anchor.outputs[0], Tensor).width, expect(spec.anchor.op, Pool).rate
-    grid = [width // spec.schedule.n, min(rows, rows // rate + MAX_SEQUENCES), 1]
+    grid = [width // spec.schedule.n, min(rows, rows // rate + spec.sequences), 1]
     return [program_of(spec, grid, {}, width=width, **_paged(spec, rows, "values gates bias"))]
 
 

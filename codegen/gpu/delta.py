@@ -12,7 +12,7 @@ from tscompile.ir.recurrent import UNIT_EPSILON, GatedDelta
 from tscompile.ir.types import ITEM_BYTES, Tensor, ceil_div
 from tscompile.passes.problems import power_of_two
 from tscompile.passes.states import chunk_row
-from tscompile.targets import MAX_SEQUENCES, Gpu
+from tscompile.targets import Gpu
 from tsrun.step import SEQUENCE_FIELDS
 
 
@@ -30,7 +30,7 @@ def delta(spec: Spec, rows: int, target: Gpu) -> list[Program]:
         **{"roles": roles, "n": schedule.n, "state": state, "epsilon": op.epsilon, "unit_epsilon": UNIT_EPSILON},
         **{"keys": keys, "values": width, "tap_rows": power_of_two(state.taps)},
         **{"page_size": spec.page_bytes // 4, "page_blocks": spec.page_bytes // 4 // state.block_size},
-        **{"sequence_fields": SEQUENCE_FIELDS, "sequence_limit": MAX_SEQUENCES, "log2_e": LOG2_E, "Code": Code},
+        **{"sequence_fields": SEQUENCE_FIELDS, "sequence_limit": spec.sequences, "log2_e": LOG2_E, "Code": Code},
         **{"row": chunk_row(state, schedule.n), "dtype": TRITON_DTYPES[dtype], "item": ITEM_BYTES[dtype]},
         **{"stages": schedule.stages, "piece": piece, "strip": strip},
         "bounded": TRITON_DTYPES["f16" if dtype == "bf16" else dtype],

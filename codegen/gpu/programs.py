@@ -17,7 +17,8 @@ from tscompile.targets import Gpu
 
 def _rows(spec: Spec, rows: int) -> Program:
     branches, tiles = branches_of(spec)
-    return program_of(spec, [ceil_div(rows, spec.schedule.m), tiles, 1], {}, branches=branches)
+    rounds = any(isinstance(kind, Tensor) and kind.dtype == "i8" for kind in spec.types.values())
+    return program_of(spec, [ceil_div(rows, spec.schedule.m), tiles, 1], {}, branches=branches, rounds=rounds)
 
 
 def _route(spec: Spec, rows: int) -> Program:

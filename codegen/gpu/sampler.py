@@ -5,14 +5,13 @@ from tscompile.codegen.tiles import LOG2_E
 from tscompile.ir.types import Tensor, ceil_div
 from tscompile.passes.memory import SAMPLER_CHUNK, sampler_chunks
 from tscompile.passes.problems import power_of_two
-from tscompile.targets import MAX_SEQUENCES
 from tsrun.sampling import FAILED, GREEDY_BELOW, MOST_LOGPROBS
 from tsrun.step import REPORT, SAMPLING_FIELDS, mask_bytes
 
 FORBIDDEN = -(2.0**100)  # the score of a masked token. It is finite, so that an empty mask does not look like overflow.
 
 
-def sampler(logits: Tensor, sampled: int, rows: int, guided: bool = False) -> list[Program]:
+def sampler(logits: Tensor, sampled: int, rows: int, seats: int, guided: bool = False) -> list[Program]:
     """One launch summarises the logits in chunks, one picks each row's token, and one counts accepted drafts.
 
     If `guided`, the first also applies masks, and a last one reports logprobs.
@@ -20,7 +19,7 @@ def sampler(logits: Tensor, sampled: int, rows: int, guided: bool = False) -> li
     used_chunks, group = ceil_div(sampled, SAMPLER_CHUNK), 8
     values = {
         **{"fields": SAMPLING_FIELDS, "greedy_below": GREEDY_BELOW, "failed": FAILED, "log2_e": LOG2_E},
-        **{"vocabulary": logits.width, "sampled": sampled, "stride": logits.stride, "seats": MAX_SEQUENCES},
+        **{"vocabulary": logits.width, "sampled": sampled, "stride": logits.stride, "seats": seats},
         **{"chunk": SAMPLER_CHUNK, "chunks": sampler_chunks(logits.width), "used_chunks": used_chunks},
         **{"group": group, "sweep": min(64, power_of_two(used_chunks)), "forbidden": FORBIDDEN},
         **{"most_logprobs": MOST_LOGPROBS, "report_words": REPORT.size // 4},

@@ -14,7 +14,6 @@ from tscompile.ir.constants import F16_MAX, INPUT_LENGTH
 from tscompile.ir.graph import INPUTS, Graph, Node
 from tscompile.ir.types import Cache, Tensor, Weight
 from tscompile.passes.half import refusal
-from tscompile.passes.problems import row_limit
 from tscompile.targets import Target
 from tsrun.devices.onnx import CAPACITY, CONTEXT, UPDATED
 
@@ -59,11 +58,11 @@ class _Step:
         if name == "slots":
             return self.write.input(name, "i64", [self.tokens, 2])  # a page, and a place in it
         if name in INPUTS:
-            return self.write.input(name, "i32", [row_limit(INPUTS[name].rows, self.tokens)])
+            return self.write.input(name, "i32", [self.graph.row_limit(INPUTS[name].rows, self.tokens)])
         return self.values[name]
 
     def _grouped(self, node: Node, x: str, *sizes: int) -> str:
-        rows = row_limit(self.graph.type(node.outputs[0], Tensor).rows, self.tokens)
+        rows = self.graph.row_limit(self.graph.type(node.outputs[0], Tensor).rows, self.tokens)
         return self.write("Reshape", x, [rows, -1, *sizes])
 
     def _squares(self, x: str) -> str:
@@ -185,6 +184,6 @@ def step_model(graph: Graph, tokens: int, target: Target) -> bytes:
         step.values.update(zip(node.outputs, [results] if isinstance(results, str) else results, strict=True))
     write, kind = step.write, graph.type(graph.result, Tensor)
     write("Identity", step.values[graph.result], name="logits")
-    write.output("logits", "f32", [row_limit(kind.rows, tokens), kind.width])
+    write.output("logits", "f32", [graph.row_limit(kind.rows, tokens), kind.width])
     write.output(write.cast(reduce(lambda a, b: write("And", a, b), step.fits), "i32", "fits"), "i32", [tokens, 1])
     return write.finish()

@@ -86,7 +86,8 @@ class Batch:
 class Scheduler:
     def __init__(self, pool: PagePool, max_tokens: int, shared_tokens: int, max_sequences: int) -> None:
         """A step has at most `max_tokens`, or `shared_tokens` if a stream is waiting for it."""
-        self.pool, self.max_tokens, self.shared_tokens = pool, max_tokens, min(shared_tokens, max_tokens)
+        self.pool, self.max_tokens = pool, max_tokens
+        self.shared_tokens = min(max(shared_tokens, 2 * max_sequences), max_tokens)  # prompts always get a share
         self.states = pool if isinstance(pool, StatePool) else None
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # oldest first

@@ -41,7 +41,7 @@ def test_every_bucket_and_page_boundary(checkpoint, load, name, target):
     model, ids = load(checkpoint(name), target), tiny.tokens(4200)
     expected = reference_logits(checkpoint(name), ids)
     error = error_of_most if target == "h100" and "num_experts_per_tok" in tiny.MODELS[name][2] else tiny.error
-    for length in (1, 2, 16, 17, 64, 65, 129, 256, 257, 513, 1025, 4096, 4097, 4200):
+    for length in (1, 2, 8, 9, 16, 17, 64, 65, 129, 256, 257, 513, 1025, 4096, 4097, 4200):
         positions = sorted({0, length // 2, length - 1})
         assert error(model.logits(ids[:length], positions), expected[positions]) < tolerance(name, target), length
     assert error(model.logits(ids[:300]), expected[:300]) < tolerance(name, target)

@@ -142,7 +142,7 @@ def test_formats_under_qemu(coded, load, format, target):
 )
 def test_formats_with_the_primitives_of_other_gpus(coded, load, monkeypatch, target, format, arithmetic_used):
     monkeypatch.setattr(arithmetic, "_seconds", lambda problem, option, target: option != "fp8")
-    monkeypatch.setattr(arithmetic, "FP8_SIDE", 0)
+    monkeypatch.setattr(arithmetic, "ROUNDING_SIDE", 0)
     folder, source = coded(format, intermediate_size=128)
     model, ids = load(folder, f"emulated {target}"), tiny.tokens(5)
     assert arithmetic_used in str(model.engine.device.plan["buckets"][1]["choices"])
@@ -162,8 +162,33 @@ def test_rows_that_are_not_whole_blocks(coded, load, element, target):
 @pytest.mark.parametrize(("element", "choice", "tolerance"), [("fp8", "fp8", 0.1), ("int8", "expand", 0.03)])
 def test_arithmetic_for_many_rows(coded, load, monkeypatch, target, element, choice, tolerance):
     monkeypatch.setattr(arithmetic, "_seconds", lambda problem, option, target: option != choice)
-    monkeypatch.setattr(arithmetic, "FP8_SIDE", 0)
+    monkeypatch.setattr(arithmetic, "ROUNDING_SIDE", 0)
     folder, source = coded(Quantization(element), num_hidden_layers=2, intermediate_size=75)
     model = load(folder, target)
     assert f"by {choice}" in str(model.engine.device.plan["buckets"][-1]["choices"])
     check(model, source, tolerance)
+
+
+@pytest.mark.parametrize(
+    ("format", "target"),
+    [
+        pytest.param(FORMATS[1], "emulated", marks=pytest.mark.slow),
+        *((format, "h100") for format in (FORMATS[1], FORMATS[3], Quantization("int4", 128))),
+        (Quantization("int8", 128, zeros=True), "h100"),
+    ],
+    ids=str,
+)
+def test_integer_tensor_cores(coded, load, monkeypatch, format, target):
+    """The down projection's 37 blocks take several turns, and leave some warps out of the last.
+
+    Decoding rounds its input as coarsely, so its error is the measure.
+    """
+    monkeypatch.setattr(arithmetic, "ROUNDING_SIDE", 0)
+    folder, source = coded(format, intermediate_size=128 * (37 if target == "h100" else 3))
+    model, ids = load(folder, target), tiny.tokens(64)
+    assert "by blocks" in str(model.engine.device.plan["buckets"][2]["choices"])
+    expected = evaluate(source, ids)
+    limit = 1.5 * tiny.error(model.logits(ids, stepwise=True), expected) if target == "h100" else 0.03
+    assert limit < 0.045
+    for count in (5, 8, 11, 16, 17, 40, 64) if target == "h100" else (11,):
+        assert tiny.error(model.logits(ids[:count]), expected[:count]) < limit

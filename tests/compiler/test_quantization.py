@@ -88,7 +88,7 @@ def test_the_budget_goes_to_the_most_sensitive_matrices(checkpoint):
 @pytest.mark.parametrize(
     ("quant", "target", "expected"),
     [
-        ("int4", "h100", ["int8", "float", "float", "expand"]),
+        ("int4", "h100", ["int8", "blocks", "blocks", "expand"]),
         ("fp8", "h100", ["float", "float", "fp8", "fp8"]),
         ("int4", "x86-64-avx2", ["int8"] * 4),
         (None, "h100", ["float"] * 4),

@@ -140,7 +140,7 @@ def test_real_shapes_fit(tmp_path, shape, name):
 def test_every_format_fits(tmp_path, format, name):
     settings = LLAMA | {"num_hidden_layers": 1}
     ranges = (lambda _: (1.0,) * 1024) if format == "int8" else None
-    assert_fits(lower(configured(tmp_path, settings), name, [1, 4096], FORMATS[format], ranges))
+    assert_fits(lower(configured(tmp_path, settings), name, [1, 8, 64, 4096], FORMATS[format], ranges))
 
 
 @pytest.mark.slow

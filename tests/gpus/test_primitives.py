@@ -130,7 +130,7 @@ def test_a_step_with_no_more_programs_than_splits_computes_every_token(checkpoin
     """As on a GPU with few multiprocessors."""
     folder, ids = checkpoint("deepseek_v3", num_hidden_layers=1), tiny.tokens(3)
     problem, schedule = (
-        "latent attention 16 rows, 6 heads of 96+12 f32",
+        "latent attention 8 rows, 6 heads of 96+12 f32",
         "latent_attention m=2 n=16 warps=4 stages=1 splits=32",
     )
     (tmp_path / "s.json").write_text(json.dumps({problem: schedule}))

@@ -7,7 +7,6 @@ from tscompile import passes
 from tscompile.frontend import read_source
 from tscompile.ir.reference import Evaluator
 from tscompile.ir.types import ITEM_BYTES, Tensor
-from tscompile.passes.problems import row_limit
 from tscompile.source_model import reference_logits
 from tscompile.targets import TARGETS
 from tsrun.sampling import Sampling
@@ -46,7 +45,7 @@ def test_only_values_that_are_never_alive_together_share_memory(checkpoint, toke
                 lives[name] = range(lives[name].start if name in lives else index, index + 1)
                 start = graph.memory.arena[name]
                 extents[name] = range(
-                    start, start + row_limit(kind.rows, tokens) * kind.stride * ITEM_BYTES[kind.dtype]
+                    start, start + graph.row_limit(kind.rows, tokens) * kind.stride * ITEM_BYTES[kind.dtype]
                 )
 
     def overlap(a, b):

@@ -142,7 +142,7 @@ def test_output_rows_are_chosen_right_after_the_last_attention(tokens, tail):
     s = Sketch()
     mixed = s(Attention(8, 0.3), s.x, s.x, s.x)
     before = s.finish(s.linear(s(Gather(), s(Add(), mixed, s.linear(mixed, 16)), "outputs"), 20))
-    after = narrow_to_outputs(before, tokens)
+    after = narrow_to_outputs(before, tokens, 64)
     assert outline(after) == f"gather attention {tail}"
     s.assert_same(before, after, chunks=(1, 1) if tokens == 1 else (5, 3))
 

@@ -5,6 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import tiny
+import torch
+from drafting import nearly_best, together
 from safetensors.torch import load_file, save_file
 
 import tsrun
@@ -55,6 +57,29 @@ def test_concurrent_requests_are_each_greedy(checkpoint, load, target):
     for prompt, result in zip(prompts, results, strict=True):
         logits = model.logits(prompt + result.token_ids, range(len(prompt) - 1, len(prompt) + 8))
         assert (logits.max(1) - logits[range(9), result.token_ids]).max() < 0.02
+
+
+@pytest.mark.parametrize(
+    ("name", "target", "options"),
+    [
+        ("qwen3", "host", {}),
+        *((name, "h100", {}) for name in ("qwen3", "deepseek_v3", "qwen3_5")),
+        ("qwen3", "h100", {"quant": "int4", "calibrate": False}),
+        *(pytest.param(name, "host", {}, marks=pytest.mark.slow) for name in ("deepseek_v3", "qwen3_5")),
+        pytest.param("qwen3", "host", {"tp": 2}, marks=pytest.mark.slow),
+    ],
+)
+def test_a_build_for_more_sequences_runs_them_in_one_step(checkpoint, load, monkeypatch, name, target, options):
+    model = load(checkpoint(name), target, max_sequences=256, max_context=256, **options)
+    prompts, plan, batches = [tiny.tokens(1 + seed % 7, seed) for seed in range(300)], model.engine.scheduler.plan, []
+    monkeypatch.setattr(model.engine.scheduler, "plan", lambda settled: batches.append(plan(settled)) or batches[-1])
+    replies = together(model, prompts, max_tokens=6)
+    assert max(len(batch.step.outputs) for batch in batches) == 256
+    right = [
+        nearly_best(torch.tensor(model.logits(prompt + reply[:-1])[len(prompt) - 1 :]), reply)
+        for prompt, reply in zip(prompts, replies, strict=True)
+    ]
+    assert sum(right) >= (285 if target == "h100" else 300)  # rounding gives a few tokens other experts
 
 
 @pytest.mark.parametrize(

@@ -29,6 +29,7 @@ def build(
         int | None, Option(help="Lossy: the most tokens of history that decoding reads.")
     ] = None,
     max_context: Annotated[int | None, Option(help="The most tokens in a sequence. Default: the model's.")] = None,
+    max_sequences: Annotated[int, Option(help="The most requests that run at once: 64, 128 or 256.")] = 64,
     fusion_depth: Annotated[int | None, Option(help="The most operations to fuse in a row; 0 is none.")] = None,
     random_weights: Annotated[bool, Option("--random-weights", help="For benchmarks; needs only config.json.")] = False,
     no_reference: Annotated[bool, Option("--no-reference", help="Store no logits for `tsrun check`.")] = False,
@@ -55,6 +56,7 @@ def build(
     options |= {"calibrate": not no_calibration, "draft": draft, "sparse_attention": sparse_attention}
     options |= {"tp": tp, "expert_loads": expert_loads, "max_context": max_context, "fusion_depth": fusion_depth}
     options |= {"targets": target or ["host"], "revision": revision, "schedules": schedules}
+    options["max_sequences"] = max_sequences
     if dry_run:
         from tscompile.forecast import forecast
 

@@ -66,9 +66,10 @@ class Gather(Op):
 # How a matmul multiplies:
 #   float   a float weight as it is, or a quantized one decoded in registers
 #   int8    integer dot products, with activations rounded to 8 bits in blocks of at most 32
+#   blocks  integer tensor cores, with activations rounded to 8 bits beforehand, 32 to a step
 #   fp8     fp8 tensor cores, with activations rounded to fp8 row by row
 #   expand  the weight decoded once into scratch space, for a float matmul over many rows
-Arithmetic = Literal["float", "int8", "fp8", "expand"]
+Arithmetic = Literal["float", "int8", "blocks", "fp8", "expand"]
 
 
 @dataclass(frozen=True)
@@ -170,7 +171,7 @@ class Norm(Op):
 
 @dataclass(frozen=True)
 class Copy(Op):
-    """A copy, made whole rows of `span` columns at a time, so that it can be stored with a scale for each row."""
+    """A copy, made `span` columns at a time, so that it can be stored with a scale for each row or block."""
 
     span: int
 

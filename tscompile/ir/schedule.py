@@ -32,7 +32,7 @@ class Schedule:
     k: int = 0  # depth of one turn of a matmul's inner loop
     warps: int = 0
     stages: int = 0  # software pipeline depth
-    splits: int = 0  # the most parts that a context is cut into
+    splits: int = 0  # the parts that a matmul's depth is cut into, or the most for a context
     resident: int = 0  # programs on each multiprocessor that loop over the tiles; 0 gives each tile its own
     block_scaled: int = 0  # 1 if a matrix unit takes the codes of an MXFP4 weight as they are stored
     few: int = 0  # a step with at most this many rows runs a skinny product instead

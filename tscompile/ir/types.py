@@ -41,9 +41,15 @@ class Panels:
         return "" if self == Panels() else f" panels({self.height}x{self.run})"
 
 
+BYTE_BLOCK = 128
+
+
 @dataclass(frozen=True)
 class Tensor:
-    """An activation, row-major. In fp8, each row has an f32 scale in its padding."""
+    """An activation, row-major. In fp8, each row has an f32 scale in its padding.
+
+    In i8 it is rounded in blocks of BYTE_BLOCK columns, and each 8 rows are stored as tensor cores take them.
+    """
 
     rows: Rows
     width: int
@@ -56,8 +62,20 @@ class Tensor:
     @property
     def stride(self) -> int:
         """Rows are padded to whole vectors, and kept from all falling into the same cache sets."""
-        stride = self.scale_column + 128 * (self.dtype == "fp8")
+        stride = self.scale_column + {"fp8": 128, "i8": round_up(16 * self.width // BYTE_BLOCK, 64)}.get(self.dtype, 0)
         return stride + 64 * (stride % 1024 == 0)
+
+    def code_place(self, row: Any, column: Any) -> Any:
+        """In i8: a block has the first 16 of every 32 columns for each row, and then the others."""
+        within = column // 16 % 2 * (4 * BYTE_BLOCK) + row % 8 * (BYTE_BLOCK // 2) + column % BYTE_BLOCK // 32 * 16
+        return row // 8 * (8 * self.stride) + column // BYTE_BLOCK * (8 * BYTE_BLOCK) + within + column % 16
+
+    def block_place(self, row: Any, column: Any) -> Any:
+        """In i8, after the codes: a block's four bf16 steps, their f32 sum, and the f32 sum of its values.
+
+        Step j is for columns 8j to 8j + 7 of every 32, which are those of one instruction.
+        """
+        return row // 8 * (8 * self.stride) + 8 * self.width + column // BYTE_BLOCK * 128 + row % 8 * 16
 
     def __str__(self) -> str:
         return f"{self.dtype}[{self.rows}, {self.width}]"

@@ -25,7 +25,7 @@ BUILD = {
     **{"name": str, "source": str, "revision": str, "lora": str, "lora_revision": str, "kv_dtype": str, "bits": float},
     **{"calibration": Path, "calibrate": bool, "max_context": int, "fusion_depth": int, "schedules": Path},
     **{"draft": str, "draft_revision": str, "tp": int, "expert_loads": Path, "reference": bool},
-    **{"sparse_attention": int},
+    **{"sparse_attention": int, "max_sequences": int},
 }
 AFTER = {"verify": str, "text": Path, "tokens": int, "max_kl": float, "max_mb": float, "package": list, "machine": str}
 KINDS: dict[str, type] = MATRIX | BUILD | AFTER

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from tsrun.speculation import suffixes
 from tsrun.speculation.drafter import Drafter
-from tsrun.speculation.rates import CostCurve, HitRates
+from tsrun.speculation.rates import KNOTS, CostCurve, HitRates
 from tsrun.step import Step
 
 if TYPE_CHECKING:
@@ -79,7 +79,7 @@ class Speculator:
         count = len(streams)
         if not 0 < count <= MOST_STREAMS:
             return Proposal({})
-        room *= self._run < LONGEST_RUN
+        room = min(room, KNOTS[-1] - 1) * (self._run < LONGEST_RUN)
         copied = {sequence: self._guess(sequence) for sequence in streams if sequence.speculate and sequence.generated}
         rate, drafts = _choose(copied, self._curves[count, False], count, room)
         if self._drafter:
