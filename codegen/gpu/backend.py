@@ -92,8 +92,10 @@ class GpuBackend(Backend):
         for name, size in guided_bytes(logits, self.sampled_vocabulary, rows).items():
             places[name] = ["arena", start := round_up(end, ALIGNMENT)]
             end = start + size
-        bucket["arena_bytes"] = max(bucket["arena_bytes"], end)
+        extra = max(0, end - bucket["arena_bytes"])
+        bucket["arena_bytes"] += extra
         bucket["guided"] = {
+            "extra_bytes": extra,
             "after": sum("node" in launch for launch in bucket["launches"]),
             "guides_offset": places["guides"][1],
             "launches": self._sampler(frame, places),

@@ -144,6 +144,7 @@ class GuidedEntry(TypedDict):
 
     after: int  # how many of the bucket's launches go ahead of these
     guides_offset: int
+    extra_bytes: NotRequired[int]  # at the end of the bucket's arena, which only these use
     launches: list[Launch]
 
 

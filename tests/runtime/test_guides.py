@@ -143,3 +143,19 @@ def test_an_artifact_of_the_first_release_is_sampled_on_the_host():
     with load_emulated(Path(__file__).parents[1] / "fixtures/format-1/h100.tsa") as model:
         (entry,) = model.generate([1], max_tokens=1, temperature=0, logprobs=1).logprobs
         assert entry.top == [(model.logits([1])[0].argmax(), entry.logprob)]
+
+
+def test_the_guided_samplers_memory_is_taken_only_when_it_is_used(checkpoint, load, monkeypatch):
+    device = load(
+        checkpoint("qwen3", num_hidden_layers=1, vocab_size=9000), "emulated h100", max_context=16
+    ).engine.device
+    arena, bucket, taken = device.addresses["arena"], device.plan["buckets"][1], []
+    monkeypatch.setattr(device.driver, "commit", lambda address, size: address == arena and taken.append(size))
+
+    def last_offset(launches):
+        return max(offset for launch in launches for region, offset, *_ in launch["arguments"] if region == "arena")
+
+    device.record(bucket)
+    assert last_offset(bucket["launches"]) < max(taken) < last_offset(bucket["guided"]["launches"])
+    device._halve(bucket)
+    assert max(taken) == bucket["arena_bytes"]

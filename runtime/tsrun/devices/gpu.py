@@ -74,7 +74,8 @@ class GpuDevice(Device):
 
     def record(self, bucket: Bucket) -> Callable[[], None]:
         self._reserve_cache()
-        self.driver.commit(self.addresses["arena"], bucket["arena_bytes"])
+        unused = bucket["guided"].get("extra_bytes", 0) if "guided" in bucket else 0
+        self.driver.commit(self.addresses["arena"], bucket["arena_bytes"] - unused)
         calls, arena = list[Call | Sum](self._calls(bucket["launches"])), self.addresses["arena"]
         for sum in reversed(bucket.get("sums", [])):
             calls.insert(sum["before"], Sum(arena + sum["terms"], arena + sum["result"], sum["length"], sum["dtype"]))
@@ -126,6 +127,7 @@ class GpuDevice(Device):
             seats, guide = self.plan["max_sequences"], 8 + mask_bytes(self.sampled_vocabulary)
             self._staging = self.driver.allocate_shared(seats * guide)
             self.addresses["reports"] = self.driver.allocate_shared(seats * REPORT.size)
+        self.driver.commit(self.addresses["arena"], bucket["arena_bytes"])
         guided, model = bucket["guided"], bucket.copy()
         model["launches"] = bucket["launches"][: guided["after"]]
         return model, self.driver.record(self._artifact, [*self._calls(guided["launches"])])
