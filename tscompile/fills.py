@@ -1,7 +1,7 @@
 """The distributions that `--random-weights` draws from."""
 
 from tscompile.ir.graph import Graph
-from tscompile.ir.ops import Add, Gather, Norm, Product, Route
+from tscompile.ir.ops import Add, Gather, Norm, Product, Route, StepAttention
 from tscompile.ir.types import Weight
 from tsrun.schema import Fill
 
@@ -23,7 +23,9 @@ def _distribution(graph: Graph, name: str) -> tuple[float, float]:
     if all(isinstance(node.op, Gather) for node in graph.readers[name]):
         return 0, 1
     adds = isinstance(reader.op, Product) and any(isinstance(node.op, Add) for node in following)
-    return 0, shape[1] ** -0.5 / (8 if adds else 1)
+    # Latent attention's absorbed and expanded weights are drawn apart. It adds less, so that buckets still agree.
+    twofold = adds and isinstance(graph.producers[reader.inputs[0]].op, StepAttention)
+    return 0, shape[1] ** -0.5 / (64 if twofold else 8 if adds else 1)
 
 
 def fill(graph: Graph, name: str, suffix: str, seed: int) -> Fill:
