@@ -103,8 +103,10 @@ def _blocks(problem: Matmul) -> Schedule:
         m, n, warps, words = 32, 32, 4 if tall else 8, 32 if tall else 16
     elif deep:
         m, n, warps, words = problem.rows, 32, 16, 64 if problem.rows == 8 else 16
+    elif tall and problem.rows == 8:  # two stages at either width, as it has tiles enough to hide their loads
+        m, n, warps, words = 8, 16, 4, 4 * bits
     else:
-        wide = (not tall and bits == 8) or (tall and problem.rows == 16)
+        wide = tall or bits == 8
         m, n, warps, words = problem.rows, 32 if wide else 16, 4 if tall else 8, 64 if wide else 32
     # A thread holds so many words of weights.
     return Schedule("skinny", m, n, warps=min(warps, power_of_two(parts)), stages=max(1, 8 * words // (n * bits)))
