@@ -165,6 +165,8 @@ def test_arithmetic_for_many_rows(coded, load, monkeypatch, target, element, cho
     monkeypatch.setattr(arithmetic, "ROUNDING_SIDE", 0)
     folder, source = coded(Quantization(element), num_hidden_layers=2, intermediate_size=75)
     model = load(folder, target)
+    if choice == "fp8" and "fp8" not in TARGETS[model.target].rates.operations:  # with --as-ptx
+        pytest.skip("it has no fp8 tensor cores")
     assert f"by {choice}" in str(model.engine.device.plan["buckets"][-1]["choices"])
     check(model, source, tolerance)
 
@@ -181,14 +183,24 @@ def test_arithmetic_for_many_rows(coded, load, monkeypatch, target, element, cho
 def test_integer_tensor_cores(coded, load, monkeypatch, format, target):
     """The down projection's 37 blocks take several turns, and leave some warps out of the last.
 
-    Decoding rounds its input as coarsely, so its error is the measure.
+    Decoding rounds its input as coarsely, so its usual error is the measure. In both, a few tokens have far more.
     """
     monkeypatch.setattr(arithmetic, "ROUNDING_SIDE", 0)
     folder, source = coded(format, intermediate_size=128 * (37 if target == "h100" else 3))
-    model, ids = load(folder, target), tiny.tokens(64)
+    model, prompts = load(folder, target), [tiny.tokens(64, seed) for seed in range(6)]
     assert "by blocks" in str(model.engine.device.plan["buckets"][2]["choices"])
-    expected = evaluate(source, ids)
-    limit = 1.5 * tiny.error(model.logits(ids, stepwise=True), expected) if target == "h100" else 0.03
-    assert limit < 0.045
-    for count in (5, 8, 11, 16, 17, 40, 64) if target == "h100" else (11,):
-        assert tiny.error(model.logits(ids[:count]), expected[:count]) < limit
+    expected = [evaluate(source, ids) for ids in prompts]
+    if target != "h100":
+        assert tiny.error(model.logits(prompts[0][:11]), expected[0][:11]) < 0.03
+        return
+
+    def errors(count, **options):
+        found = (model.logits(ids[:count], **options) for ids in prompts)
+        return torch.stack([tiny.row_errors(a, b[:count]) for a, b in zip(found, expected, strict=True)])
+
+    decoded = errors(64, stepwise=True)
+    assert decoded.median() < 0.03
+    for count in (5, 8, 11, 16, 17, 40, 64):
+        found = errors(count)
+        assert found.median() < 1.5 * decoded[:, :count].median(), count
+        assert found.median(0).values.max() < 4 * decoded.median(), count  # no row of a tile is worse in every prompt

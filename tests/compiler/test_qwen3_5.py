@@ -58,11 +58,14 @@ def shrunk(folder, name, dtype=torch.bfloat16, full_width=False, changes=None, *
 
 
 def assert_agrees(model, folder, limit, length=700):
-    """Past the limit of f32, the model may also be as far off as transformers in bf16, as rounding swaps experts."""
+    """Past the limit of f32, transformers in bf16 is the measure, as rounding swaps experts.
+
+    Which experts it swaps is chance: from one prompt to the next, the ratio of the two errors goes from 0.4 to 1.2.
+    """
     ids = tiny.tokens(length)
     expected = reference_logits(folder, ids)
     if limit > EXACT:
-        limit = max(limit, agreement(expected, reference_logits(folder, ids, torch.bfloat16)).mean_kl)
+        limit = max(limit, 1.5 * agreement(expected, reference_logits(folder, ids, torch.bfloat16)).mean_kl)
     for path, result in compare(model, ids, expected).items():
         print(path, result, "limit", limit)
         assert result.mean_kl < limit, path

@@ -73,10 +73,11 @@ def test_a_build_for_more_sequences_runs_them_in_one_step(checkpoint, load, monk
     model = load(checkpoint(name), target, max_sequences=256, max_context=256, **options)
     prompts, plan, batches = [tiny.tokens(1 + seed % 7, seed) for seed in range(300)], model.engine.scheduler.plan, []
     monkeypatch.setattr(model.engine.scheduler, "plan", lambda settled: batches.append(plan(settled)) or batches[-1])
-    replies = together(model, prompts, max_tokens=6)
+    # A GPU's largest step here has 256 tokens, so seats fill slowly and replies must last.
+    replies = together(model, prompts, max_tokens=40 if target == "h100" else 6)
     assert max(len(batch.step.outputs) for batch in batches) == 256
     right = [
-        nearly_best(torch.tensor(model.logits(prompt + reply[:-1])[len(prompt) - 1 :]), reply)
+        nearly_best(torch.tensor(model.logits(prompt + reply[:-1])[-6:]), reply[-6:])
         for prompt, reply in zip(prompts, replies, strict=True)
     ]
     assert sum(right) >= (285 if target == "h100" else 300)  # rounding gives a few tokens other experts
