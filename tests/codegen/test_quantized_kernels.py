@@ -172,21 +172,22 @@ def test_arithmetic_for_many_rows(coded, load, monkeypatch, target, element, cho
 
 
 @pytest.mark.parametrize(
-    ("format", "target"),
+    ("format", "target", "hidden", "blocks"),
     [
-        pytest.param(FORMATS[1], "emulated", marks=pytest.mark.slow),
-        *((format, "h100") for format in (FORMATS[1], FORMATS[3], Quantization("int4", 128))),
-        (Quantization("int8", 128, zeros=True), "h100"),
+        pytest.param(FORMATS[1], "emulated", 128, 3, marks=pytest.mark.slow),
+        *((format, "h100", 128, 37) for format in (FORMATS[1], FORMATS[3], Quantization("int4", 128))),
+        (Quantization("int8", 128, zeros=True), "h100", 128, 37),
+        *((Quantization(element, 128), "h100", 2048, 65) for element in ("int4", "int8")),
     ],
     ids=str,
 )
-def test_integer_tensor_cores(coded, load, monkeypatch, format, target):
-    """The down projection's 37 blocks take several turns, and leave some warps out of the last.
+def test_integer_tensor_cores(coded, load, monkeypatch, format, target, hidden, blocks):
+    """37 blocks take several turns, and leave warps out of the last. 65 get the schedules of tall and deep matrices.
 
     Decoding rounds its input as coarsely, so its usual error is the measure. In both, a few tokens have far more.
     """
     monkeypatch.setattr(arithmetic, "ROUNDING_SIDE", 0)
-    folder, source = coded(format, intermediate_size=128 * (37 if target == "h100" else 3))
+    folder, source = coded(format, hidden_size=hidden, intermediate_size=128 * blocks)
     model, prompts = load(folder, target), [tiny.tokens(64, seed) for seed in range(6)]
     assert "by blocks" in str(model.engine.device.plan["buckets"][2]["choices"])
     expected = [evaluate(source, ids) for ids in prompts]
