@@ -26,6 +26,7 @@ from tscompile.quant.store import Store
 from tscompile.source_model import load_reference
 from tscompile.training.head import Head
 from tscompile.training.traces import Transcript, read_transcripts
+from tsrun.devices import processor
 
 DEPTH = 3  # guesses in a row that are trained and scored
 HELD_OUT = 0.1
@@ -43,10 +44,17 @@ class Trained:
     acceptance: list[float]  # on held-out replies: the share of starts whose first 1, 2, ... guesses were all right
 
 
+def _arithmetic() -> torch.dtype:
+    """On a processor with no instructions for bf16, torch multiplies it several times slower than f32."""
+    native = device().type == "cuda" or any("bf16" in feature for feature in processor.identify().features)
+    return torch.bfloat16 if native else torch.float32
+
+
 class _Trainer:
     def __init__(self, model: Any, store: Store, transcripts: list[Transcript], progress: bool) -> None:
         self._store, self._transcripts = store, transcripts
-        self._embedding, self._last = model.get_input_embeddings().weight, model.get_output_embeddings().weight
+        self._embedding, self._dtype = model.get_input_embeddings().weight, _arithmetic()
+        self._last = model.get_output_embeddings().weight.to(self._dtype)
         with bar("Reading the transcripts", progress) as report, torch.no_grad():
             for index, (tokens, replies) in enumerate(transcripts):
                 ids = torch.tensor([tokens[: replies[-1].stop]], device=device())
@@ -69,14 +77,14 @@ class _Trainer:
         self, index: int, pairs: list[tuple[int, int]]
     ) -> Iterator[tuple[Tensor, Tensor, Tensor, Tensor, Tensor]]:
         """For each depth: the head's states and logits, the model's, and which starts are still within their reply."""
-        hidden = expect(self._store[str(index)], Tensor).to(device())
+        hidden = expect(self._store[str(index)], Tensor).to(device(), self._dtype)
         starts, stops = torch.tensor(pairs, device=device()).T
-        embedded = self._embedding[self._transcripts[index].tokens[1 : len(hidden)]]
-        with torch.autocast(device().type, torch.bfloat16):
+        embedded = self._embedding[self._transcripts[index].tokens[1 : len(hidden)]].to(self._dtype)
+        with torch.autocast(device().type, torch.bfloat16, enabled=self._dtype == torch.bfloat16):
             states = self.head(embedded, hidden[:-1], starts, DEPTH)
         for ahead, state in enumerate(states, 1):
             wanted = hidden[(starts + ahead).clamp_max(len(hidden) - 1)]
-            logits, own = (functional.linear(x.to(self._last.dtype), self._last).float() for x in (state, wanted))
+            logits, own = (functional.linear(x.to(self._dtype), self._last).float() for x in (state, wanted))
             yield state, logits, wanted.float(), own, starts + ahead + 1 < stops
 
     def train(self, indices: range, epochs: int, progress: bool) -> None:
