@@ -55,11 +55,10 @@ def load(artifact, request, monkeypatch, tmp_path):
             pytest.skip(shortfall)
         if isinstance(cpu, Cpu) and (cpu.checked == "run emulated" or cpu_shortfall(cpu.requires)):
             models.append(load_emulated(artifact(folder, target, **options)))
-        elif target == "emulated":
-            models.append(load_emulated(artifact(folder, "h100", **options)))
-        elif target.startswith("emulated "):
+        elif target.startswith("emulated"):
+            path, gpus = tmp_path / f"emulated{len(models)}.tsa", target.split()[1:] or ["h100"]
             with without_machine_code():
-                path = tscompile.build(folder, tmp_path / "emulated.tsa", targets=target.split()[1:], **options)
+                tscompile.build(folder, path, targets=gpus, **options)
             models.append(load_emulated(path))
         else:
             models.append(tsrun.load(artifact(folder, target, **options)))

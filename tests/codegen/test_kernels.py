@@ -16,6 +16,7 @@ from tsrun.step import Output, Step
 
 CPUS = ["x86-64-avx512-bf16", "x86-64-avx512", "x86-64-avx2"]
 VARIED = ("llama", "mistral", "deepseek_v3", "gpt2")  # between them, every dtype and most kernels
+EMULATED = ("llama", "deepseek_v3")  # in the quick tests, as each takes most of a minute
 
 
 def case(name, *rest, quick=False):
@@ -49,7 +50,9 @@ def test_every_bucket_and_page_boundary(checkpoint, load, name, target):
         assert error(model.logits(ids, positions, stepwise=True), expected[positions]) < tolerance(name, target)
 
 
-@pytest.mark.parametrize("name", [case(name) for name in tiny.MODELS])
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[] if name in EMULATED else pytest.mark.slow) for name in tiny.MODELS]
+)
 def test_gpu_kernels_in_the_interpreter(checkpoint, load, name):
     model, ids = load(checkpoint(name), "emulated", max_context=256), tiny.tokens(140)
     expected = reference_logits(checkpoint(name), ids)

@@ -158,7 +158,7 @@ def test_rows_that_are_not_whole_blocks(coded, load, element, target):
     check(load(folder, target), source)
 
 
-@pytest.mark.parametrize("target", ["emulated", "h100"])
+@pytest.mark.parametrize("target", [pytest.param("emulated", marks=pytest.mark.slow), "h100"])
 @pytest.mark.parametrize(("element", "choice", "tolerance"), [("fp8", "fp8", 0.1), ("int8", "expand", 0.03)])
 def test_arithmetic_for_many_rows(coded, load, monkeypatch, target, element, choice, tolerance):
     monkeypatch.setattr(arithmetic, "_seconds", lambda problem, option, target: option != choice)

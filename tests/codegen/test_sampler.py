@@ -118,7 +118,7 @@ def test_guides_mask_the_draws_and_report_the_models_logprobs(checkpoint, load, 
         assert_drawn_from(draws, expected_probabilities(np.where(allowed, values, -np.inf), how, [5, 8000]))
 
 
-@pytest.mark.parametrize("target", ["host", "emulated", "h100"])
+@pytest.mark.parametrize("target", ["host", pytest.param("emulated", marks=pytest.mark.slow), "h100"])
 def test_greedy_generation_with_penalties(checkpoint, load, target):
     model = load(checkpoint("qwen3"), target, max_context=256)
     settings = {"repetition_penalty": 0.5, "presence_penalty": -0.5, "frequency_penalty": 1.5}

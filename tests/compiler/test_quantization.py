@@ -123,7 +123,13 @@ def test_bad_options(checkpoint, tmp_path, options, message):
 
 @pytest.mark.parametrize(
     ("name", "target"),
-    [("qwen3", "host"), ("mistral", "host"), ("qwen2", "emulated"), ("mistral", "h100"), ("qwen2", "h100")],
+    [
+        ("qwen3", "host"),
+        ("mistral", "host"),
+        pytest.param("qwen2", "emulated", marks=pytest.mark.slow),
+        ("mistral", "h100"),
+        ("qwen2", "h100"),
+    ],
 )
 def test_an_eight_bit_cache(checkpoint, load, name, target):
     model, ids = load(checkpoint(name), target, kv_dtype="int8", max_context=256), tiny.tokens(130)
@@ -133,6 +139,7 @@ def test_an_eight_bit_cache(checkpoint, load, name, target):
     assert "i8" in str(model.engine.device.plan["buckets"][0]["choices"])
 
 
+@pytest.mark.slow
 def test_a_real_model_in_eight_bits(smol, load):
     model = load(smol, quant="int8", kv_dtype="int8", max_context=512)
     for text in ("english.txt", "chinese.txt"):
