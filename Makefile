@@ -17,7 +17,7 @@ demo: setup
 	$(BIN)/tsrun generate smol.tsa "What is the capital of France?"
 
 test: setup
-	$(BIN)/pytest -n 2 -m "not slow"
+	$(BIN)/pytest -n 2 --dist worksteal -m "not slow"
 
 test-all: setup
 	$(BIN)/pip install --quiet --editable ".[dev,ray]"

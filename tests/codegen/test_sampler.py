@@ -45,7 +45,7 @@ def assert_drawn_from(draws, probabilities):
     assert np.abs(observed - probabilities[order].cumsum()).max() < 1.95 / len(draws) ** 0.5  # Kolmogorov, p = 0.001
 
 
-@pytest.mark.parametrize("target", ["host", "emulated", "h100"])
+@pytest.mark.parametrize("target", ["host", pytest.param("emulated", marks=pytest.mark.slow), "h100"])
 def test_draws_follow_the_distribution(checkpoint, load, target):
     folder = checkpoint("qwen3", vocab_size=VOCABULARY, num_hidden_layers=1)
     model, rng = load(folder, target, max_context=64), np.random.default_rng(0)

@@ -67,7 +67,7 @@ def test_preempted_requests_resume(small, target):
             model.generate([1] * (6 * page + 1))
 
 
-@pytest.mark.parametrize("target", ["emulated", "h100"])
+@pytest.mark.parametrize("target", [pytest.param("emulated", marks=pytest.mark.slow), "h100"])
 def test_evicted_gpu_pages_come_back(checkpoint, load, target):
     model, prompt = load(checkpoint("qwen3"), target, max_context=256), tiny.tokens(4)
     model.engine.pool.capacity = 1
