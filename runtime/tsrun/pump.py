@@ -12,7 +12,7 @@ from tsrun.scheduler import Sequence
 
 log = logging.getLogger("tsrun")
 # Waking a loop and its client takes a core from a CPU's step, so tokens that come this close together share a wake.
-GATHER_SECONDS = 0.01
+GATHER_SECONDS = 0.02
 
 
 def _set_all(events: list[asyncio.Event]) -> None:
