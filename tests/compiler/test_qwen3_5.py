@@ -120,7 +120,8 @@ def test_alone_batched_preempted_and_cached(tmp_path, artifact, load, caplog, na
     with tsrun.load(artifact(folder, target), max_memory=memory) as model:
         sequences = answer([tiny.tokens(page - 10 * seed, seed) for seed in range(3)], 2 * page + 9)
         assert model.engine.scheduler.totals.preemptions > 0
-        sequences += answer([[*sequences[-1].tokens, 5, 6]], 9)
+        swaps = "A3B" in name and dtype != "float32"  # which change a fifth of the choices, so a mean needs many
+        sequences += answer([[*sequences[-1].tokens, 5, 6]], 2 * page + 9 if swaps else 9)
         assert sequences[-1].cached >= len(sequences[-1].prompt) - 3
         assert model.engine.scheduler.totals.drafted_tokens > 0  # by the layer for multi-token prediction
     kinds = torch.float32, getattr(torch, dtype)
@@ -130,6 +131,7 @@ def test_alone_batched_preempted_and_cached(tmp_path, artifact, load, caplog, na
         ours, theirs = (
             logits.amax(1) - logits[range(len(logits)), ids] for ids in (sequence.generated, rounded.argmax(1))
         )
+        print("shortfall from the best logit", ours.mean(), "in transformers", theirs.mean())
         assert ours.mean() < max(1e-3 if dtype == "float32" else 0.03, 1.5 * theirs.mean())  # rounding swaps experts
 
 
