@@ -7,7 +7,7 @@ from typing import ClassVar, Literal
 
 from tscompile.errors import BuildError
 from tscompile.ir.schedule import Schedule
-from tscompile.ir.types import DType, Panels
+from tscompile.ir.types import DEFAULT_SEQUENCES, DType, Panels
 from tsrun.schema import Backend, Requirements
 
 SMALL_STEP = 64  # tokens up to which a step mostly waits for memory
@@ -35,7 +35,7 @@ class Target:
     evidence: str = ""  # what that check executed, where it was not this chip
     requires: Requirements
     buckets: tuple[int, ...]  # a step runs in the smallest that holds its tokens
-    max_sequences: int = 64  # in one step
+    max_sequences: int = DEFAULT_SEQUENCES  # in one step
     page_tokens: int
     rates: Rates
     schedules: dict[str, Schedule] = field(default_factory=dict, repr=False)  # measured ones, by problem

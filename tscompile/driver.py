@@ -10,6 +10,7 @@ from tscompile.compilation import Compilation
 from tscompile.errors import BuildError
 from tscompile.expectation import expect_logits
 from tscompile.frontend import PathLike
+from tscompile.ir.types import DEFAULT_SEQUENCES
 from tscompile.outputs import check_output
 from tscompile.planning import Planner
 from tscompile.progress import bar
@@ -52,7 +53,7 @@ def build(
     tp: int = 1,
     expert_loads: PathLike | None = None,
     max_context: int | None = None,
-    max_sequences: int = 64,
+    max_sequences: int = DEFAULT_SEQUENCES,
     fusion_depth: int | None = None,
     random_weights: bool = False,
     reference: bool = True,

@@ -11,6 +11,7 @@ from tscompile.compilation import Compilation
 from tscompile.drafts import NO_DRAFT, Draft, read_draft, serving, with_draft
 from tscompile.errors import BuildError
 from tscompile.frontend import PathLike, Source, read_source
+from tscompile.ir.types import DEFAULT_SEQUENCES
 from tscompile.parallel import Parallel
 from tscompile.passes.half import refusal
 from tscompile.passes.sparse import check_budget
@@ -40,7 +41,7 @@ class Planner:
     max_context: int | None = None
     fusion_depth: int | None = None
     schedules: PathLike | None = None
-    max_sequences: int = 64
+    max_sequences: int = DEFAULT_SEQUENCES
 
     def __post_init__(self) -> None:
         for option, least in (("max_context", 2), ("fusion_depth", 0)):
@@ -102,7 +103,7 @@ class Planner:
         options["fusion_depth"] = self.fusion_depth
         if draft:
             options["draft"] = draft.source.info["name"]
-        if self.max_sequences != Planner.max_sequences:
+        if self.max_sequences != DEFAULT_SEQUENCES:
             options["max_sequences"] = self.max_sequences
         if self.sparse_attention:
             options["sparse_attention"] = self.sparse_attention

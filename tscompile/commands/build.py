@@ -8,6 +8,7 @@ from typer import Context, Option
 import tscompile
 from tscompile.commands.options import MODEL, AsJson, Lora, Revision
 from tscompile.commands.recipe import RECIPE_OPTIONS, Locked, Recipe, Update, build_recipe, refuse
+from tscompile.ir.types import DEFAULT_SEQUENCES
 
 
 def build(
@@ -29,7 +30,9 @@ def build(
         int | None, Option(help="Lossy: the most tokens of history that decoding reads.")
     ] = None,
     max_context: Annotated[int | None, Option(help="The most tokens in a sequence. Default: the model's.")] = None,
-    max_sequences: Annotated[int, Option(help="The most requests that run at once: 64, 128 or 256.")] = 64,
+    max_sequences: Annotated[
+        int, Option(help="The most requests that run at once: 64, 128 or 256.")
+    ] = DEFAULT_SEQUENCES,
     fusion_depth: Annotated[int | None, Option(help="The most operations to fuse in a row; 0 is none.")] = None,
     random_weights: Annotated[bool, Option("--random-weights", help="For benchmarks; needs only config.json.")] = False,
     no_reference: Annotated[bool, Option("--no-reference", help="Store no logits for `tsrun check`.")] = False,

@@ -9,7 +9,7 @@ from tscompile.ir.constants import Constant
 from tscompile.ir.ops import Anchor, Op, expect
 from tscompile.ir.parallel import Placement
 from tscompile.ir.schedule import Schedule
-from tscompile.ir.types import Hidden, Index, Rows, Tensor, Type, Weight
+from tscompile.ir.types import DEFAULT_SEQUENCES, Hidden, Index, Rows, Tensor, Type, Weight
 
 # Named after the fields of a step.
 INPUTS = {
@@ -72,7 +72,7 @@ class Graph:
     notes: tuple[str, ...] = ()  # why the last pass declined a rewrite
     memory: MemoryPlan | None = None
     placements: dict[str, Placement] = field(default_factory=dict)  # of the values that are not whole on every rank
-    sequences: int = 64  # the most in a step, which has no more outputs than that either
+    sequences: int = DEFAULT_SEQUENCES  # the most in a step, which has no more outputs than that either
 
     def row_limit(self, rows: Rows, tokens: int) -> int:
         return tokens if rows == "tokens" else min(tokens, self.sequences)
@@ -105,7 +105,7 @@ class Builder:
         self.types: dict[str, Type] = dict(source.types if source else INPUTS)
         self.constants = dict(source.constants) if source else {}
         self.placements = dict(source.placements) if source else {}
-        self._sequences = source.sequences if source else Graph.sequences
+        self._sequences = source.sequences if source else DEFAULT_SEQUENCES
         self.nodes: list[Node] = []
         self.notes: list[str] = []
         self._counts: dict[str, int] = defaultdict(int)

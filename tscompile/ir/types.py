@@ -9,6 +9,7 @@ ITEM_BYTES: dict[DType, int] = {"bf16": 2, "f16": 2, "f32": 4, "fp8": 1, "i8": 1
 
 # A step has a row for each of its tokens, and a few of those are outputs: rows whose logits are wanted.
 Rows = Literal["tokens", "outputs"]
+DEFAULT_SEQUENCES = 64  # the most in one step
 
 
 def ceil_div(count: int, size: int) -> int:
