@@ -15,7 +15,7 @@ from transformers.modeling_layers import MtpLayer
 
 import tscompile
 from tscompile.errors import BuildError
-from tscompile.training import train_draft
+from tscompile.training import _Products, train_draft
 from tscompile.training.head import Head
 from tsrun.speculation import planner
 
@@ -137,6 +137,17 @@ def test_a_trained_head_learns_and_runs_as_it_was_trained(chat_model, checkpoint
         assert nearly_best(reference.lm_head(torch.cat(states)), guesses)
     with pytest.raises(BuildError, match="was trained for"):
         tscompile.build(checkpoint("qwen3"), tmp_path / "m.tsa", draft=trained.path)
+
+
+@pytest.mark.parametrize("bias", [False, True])
+@torch.no_grad()
+def test_training_multiplies_a_bf16_model_in_f32_and_leaves_it_in_bf16(bias):
+    torch.manual_seed(0)
+    layer, x = torch.nn.Linear(64, 32, bias, dtype=torch.bfloat16), torch.randn(5, 64, dtype=torch.bfloat16)
+    with _Products(torch.float32):
+        found = layer(x)
+    assert found.dtype == layer.weight.dtype == torch.bfloat16
+    assert torch.equal(found, layer.float()(x.float()).bfloat16())
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@
 import json
 import math
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +13,7 @@ import torch
 from safetensors.torch import save
 from torch import Tensor
 from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 
 from tscompile.errors import BuildError
 from tscompile.families.heads import TRAINED_HEAD
@@ -50,12 +51,24 @@ def _arithmetic() -> torch.dtype:
     return torch.bfloat16 if native else torch.float32
 
 
+class _Products(TorchFunctionMode):
+    """Multiplies in `dtype`. One matrix is converted at a time, so the model takes no more memory."""
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        self._dtype = dtype
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is functional.linear and not kwargs and args[0].dtype == torch.bfloat16:
+            return func(*(x if x is None else x.to(self._dtype) for x in args)).bfloat16()
+        return func(*args, **kwargs or {})
+
+
 class _Trainer:
     def __init__(self, model: Any, store: Store, transcripts: list[Transcript], progress: bool) -> None:
         self._store, self._transcripts = store, transcripts
         self._embedding, self._dtype = model.get_input_embeddings().weight, _arithmetic()
         self._last = model.get_output_embeddings().weight.to(self._dtype)
-        with bar("Reading the transcripts", progress) as report, torch.no_grad():
+        with bar("Reading the transcripts", progress) as report, torch.no_grad(), _Products(self._dtype):
             for index, (tokens, replies) in enumerate(transcripts):
                 ids = torch.tensor([tokens[: replies[-1].stop]], device=device())
                 store[str(index)] = model.get_decoder()(ids, use_cache=False).last_hidden_state[0].cpu()
