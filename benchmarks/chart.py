@@ -32,7 +32,7 @@ def cpu(case):
 
 panels = {
     "H100, Llama-3.1-8B: decode": h100(),
-    "2 CPU cores, SmolLM2-135M int4: decode": cpu("decode"),
+    "2 Zen 3 cores, SmolLM2-135M int4: decode": cpu("decode"),
     "The same: prefill": cpu("prefill of 512"),
 }
 pyplot.rcParams |= {"svg.hashsalt": "tscompile", "svg.fonttype": "none", "font.size": 9}
